@@ -1,0 +1,96 @@
+"""Process-wide counts of the bytes in use, one for each kind of memory."""
+
+import operator
+import os
+import threading
+
+from gpumemd.units import format_bytes
+
+KINDS = ("gpu", "cpu", "pinned", "managed", "pinned_pool")
+
+
+class Counter:
+    """The current bytes, the peak and the last signed change of one kind."""
+
+    __slots__ = ("current", "kind", "last_change", "lock", "peak")
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.current = self.peak = self.last_change = 0
+        self.lock = threading.RLock()
+
+    def add(self, change: int) -> None:
+        # The lock keeps other threads out, but lets in a finalizer or signal handler of this thread, which
+        # would otherwise deadlock. Python runs those only at a call, a loop or a new container: keep all
+        # three out of the update.
+        with self.lock:
+            if self.current + change < 0:
+                raise ValueError(f"cannot free {-change} bytes of {self.kind}: {self.current} are allocated")
+            self.current += change
+            self.last_change = change
+            if self.current > self.peak:
+                self.peak = self.current
+
+
+_counters = {kind: Counter(kind) for kind in KINDS}
+
+
+def counter(kind: str) -> Counter:
+    """Return the counter of `kind`, for a hot path that has checked its sizes already."""
+    try:
+        return _counters[kind]
+    except KeyError:
+        raise ValueError(f"unknown kind of memory {kind!r}: choose from {', '.join(KINDS)}") from None
+
+
+def allocate(kind: str, n: int) -> None:
+    """Count `n` more bytes of `kind`."""
+    counter(kind).add(_byte_count(n))
+
+
+def deallocate(kind: str, n: int) -> None:
+    """Count `n` fewer bytes of `kind`. Freeing more than is allocated raises and changes nothing."""
+    counter(kind).add(-_byte_count(n))
+
+
+def current(kind: str) -> int:
+    """Return the bytes of `kind` in use now."""
+    return counter(kind).current
+
+
+def peak(kind: str) -> int:
+    """Return the most bytes of `kind` that were in use at once."""
+    return counter(kind).peak
+
+
+def last_change(kind: str) -> int:
+    """Return the size of the last allocation of `kind`, or minus that of the last release."""
+    return counter(kind).last_change
+
+
+def in_use() -> dict[str, int]:
+    """Return the current bytes of every kind, or nothing if this process has never counted any."""
+    if not any(map(peak, KINDS)):
+        return {}
+    return {kind: current(kind) for kind in KINDS}
+
+
+def summary() -> str:
+    """Return the current bytes of every kind as one line: "gpu 1.5 GiB, cpu 0 B, ..."."""
+    return ", ".join(f"{kind} {format_bytes(current(kind))}" for kind in KINDS)
+
+
+def _byte_count(n: int) -> int:
+    count = operator.index(n)
+    if count < 0:
+        raise ValueError(f"a size cannot be negative: {count}")
+    return count
+
+
+def _replace_locks() -> None:
+    # A thread that held a lock at the fork does not exist in the child, and would never release it.
+    for each in _counters.values():
+        each.lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_replace_locks)
