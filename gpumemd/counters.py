@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 import threading
 
 from gpumemd.units import format_bytes
@@ -12,27 +13,39 @@ KINDS = ("gpu", "cpu", "pinned", "managed", "pinned_pool")
 class Counter:
     """The current bytes, the peak and the last signed change of one kind."""
 
-    __slots__ = ("current", "kind", "last_change", "lock", "peak")
+    __slots__ = ("current", "kind", "last_change", "peak")
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
         self.current = self.peak = self.last_change = 0
-        self.lock = threading.RLock()
 
     def add(self, change: int) -> None:
-        # The lock keeps other threads out, but lets in a finalizer or signal handler of this thread, which
-        # would otherwise deadlock. Python runs those only at a call, a loop or a new container: keep all
-        # three out of the update.
-        with self.lock:
-            if self.current + change < 0:
-                raise ValueError(f"cannot free {-change} bytes of {self.kind}: {self.current} are allocated")
+        # Python switches threads, and runs finalizers and signal handlers, only at a call, a jump or a new
+        # container. This update has none, so it is atomic without a lock, which would triple its cost.
+        if self.current + change >= 0:
             self.current += change
             self.last_change = change
             if self.current > self.peak:
                 self.peak = self.current
+        else:
+            raise ValueError(f"cannot free {-change} bytes of {self.kind}: {self.current} are allocated")
 
 
-_counters = {kind: Counter(kind) for kind in KINDS}
+class LockedCounter(Counter):
+    """A counter for Python without a GIL. The lock is reentrant because a finalizer may run under it."""
+
+    lock = threading.RLock()
+
+    def add(self, change: int) -> None:
+        with self.lock:
+            super().add(change)
+
+
+# A thread that held the lock at the fork does not exist in the child, and would never release it.
+os.register_at_fork(after_in_child=lambda: setattr(LockedCounter, "lock", threading.RLock()))
+
+_FREE_THREADED = "t" in sys.abiflags
+_counters = {kind: LockedCounter(kind) if _FREE_THREADED else Counter(kind) for kind in KINDS}
 
 
 def counter(kind: str) -> Counter:
@@ -85,12 +98,3 @@ def _byte_count(n: int) -> int:
     if count < 0:
         raise ValueError(f"a size cannot be negative: {count}")
     return count
-
-
-def _replace_locks() -> None:
-    # A thread that held a lock at the fork does not exist in the child, and would never release it.
-    for each in _counters.values():
-        each.lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_replace_locks)
