@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run demo test lint bench
+
+run: .venv/.has-core  ## Serve this machine's GPUs at http://127.0.0.1:9478
+	$(BIN)/gpumemd serve $(ARGS)
+
+demo: .venv/.has-core  ## Serve a simulated node
+	$(BIN)/gpumemd serve --demo $(ARGS)
+
+test: .venv/.has-test
+	$(BIN)/pytest --numprocesses 4 $(ARGS)
+
+lint: .venv/.has-lint .venv/.has-cuda
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.has-bench  ## Measure beside nvitop-exporter, on whichever NVML is installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# `.venv/.has-NAME` installs the extra of that name.
+.venv/.has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".$(if $(filter-out core,$*),[$*])"
+	touch $@

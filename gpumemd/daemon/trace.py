@@ -1,0 +1,91 @@
+"""A figure over time, stored as its changes, so that one that stands still costs nothing."""
+
+import bisect
+from array import array
+
+HISTORY_SECONDS = 15 * 60
+_UNKNOWN = -1
+
+
+class WindowPeak:
+    """The maximum over a trailing window. A value counts for as long as it holds. Times are monotonic."""
+
+    __slots__ = ("_candidates", "_window", "value")
+
+    def __init__(self, window: float) -> None:
+        self.value: int | None = None
+        self._window = window
+        self._candidates: list[tuple[int, float]] = []  # (value, when it ended), oldest and highest first.
+
+    def set(self, time: float, value: int | None) -> None:
+        if self.value is not None and (value is None or value < self.value):
+            self._remember(time, self.value)
+        self.value = value
+
+    def touch(self, time: float, value: int) -> None:
+        """It reached this value, unseen, shortly before `time`."""
+        self._remember(time, value)
+
+    def _remember(self, time: float, value: int) -> None:
+        candidates = self._candidates
+        while candidates and candidates[-1][0] <= value:
+            time = max(time, candidates.pop()[1])
+        candidates.append((value, time))
+        self._expire(time)
+
+    def _expire(self, now: float) -> None:
+        candidates = self._candidates
+        while candidates and candidates[0][1] < now - self._window:
+            del candidates[0]
+
+    def peak(self, now: float) -> int | None:
+        self._expire(now)
+        if not self._candidates:
+            return self.value
+        return max(self._candidates[0][0], self.value or 0)
+
+
+class Trace(WindowPeak):
+    """Also keeps each second's maximum for `HISTORY_SECONDS`."""
+
+    __slots__ = ("_highs", "_lasts", "_seconds")
+
+    def __init__(self, window: float) -> None:
+        super().__init__(window)
+        self._seconds, self._highs, self._lasts = array("i"), array("q"), array("q")
+
+    def set(self, time: float, value: int | None) -> None:
+        if value != self.value:
+            super().set(time, value)
+            self._record(time, _UNKNOWN if value is None else value)
+
+    def touch(self, time: float, value: int) -> None:
+        super().touch(time, value)
+        self._record(time, value)
+
+    def _record(self, time: float, reached: int) -> None:
+        seconds, highs, lasts = self._seconds, self._highs, self._lasts
+        second = int(time)
+        if not seconds or second > seconds[-1]:
+            seconds.append(second)
+            highs.append(lasts[-1] if lasts else _UNKNOWN)
+            lasts.append(_UNKNOWN)
+            # The last change before the span stays, as it gives the value at the span's start.
+            while len(seconds) > 1 and seconds[1] < second - HISTORY_SECONDS:
+                del seconds[0], highs[0], lasts[0]
+        highs[-1] = max(highs[-1], reached)
+        lasts[-1] = _UNKNOWN if self.value is None else self.value
+
+    def maxima(self, first: int, last: int) -> list[int | None]:
+        """The maximum of each second from `first` to `last`, or None where it was not known."""
+        seconds, highs, lasts = self._seconds, self._highs, self._lasts
+        begin = bisect.bisect_left(seconds, first)
+        held = lasts[begin - 1] if begin else _UNKNOWN
+        points: list[int] = []
+        for i in range(begin, bisect.bisect_right(seconds, last)):
+            if unchanged := seconds[i] - first - len(points):
+                points += [held] * unchanged
+            points.append(highs[i])
+            held = lasts[i]
+        points += [held] * (last + 1 - first - len(points))
+        return [None if point == _UNKNOWN else point for point in points]

@@ -1,0 +1,302 @@
+"""The frozen records that every view shows. None means "not known"; times are Unix seconds.
+
+GPU capacity = driver-reserved + free + unattributed + sum of processes
+process      = pool used + pool cached + outside pools
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Owner:
+    """Whom a process belongs to."""
+
+    user: str | None = None
+    container_id: str | None = None
+    namespace: str | None = None
+    pod: str | None = None
+    container: str | None = None
+    slurm_job: str | None = None
+
+    def workload(self) -> "Owner":
+        """The part that names the workload: a pod's container, else a Slurm job, a container, a user."""
+        if self.pod:
+            container_id = None if self.container else self.container_id
+            return Owner(None, container_id, self.namespace, self.pod, self.container)
+        if self.slurm_job:
+            return Owner(user=self.user, slurm_job=self.slurm_job)
+        if self.container_id:
+            return Owner(container_id=self.container_id)
+        return Owner(user=self.user)
+
+    def __str__(self) -> str:
+        if self.pod:
+            return "pod " + "/".join(filter(None, (self.namespace, self.pod)))
+        if self.slurm_job:
+            return f"Slurm job {self.slurm_job}"
+        if self.container_id:
+            return f"container {self.container_id[:12]}"
+        return f"user {self.user}" if self.user else "owner unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class Sensors:
+    """What a GPU reports besides its memory."""
+
+    utilization_ratio: float | None = None
+    temperature_celsius: float | None = None
+    power_watts: float | None = None
+    power_limit_watts: float | None = None
+    energy_joules: float | None = None
+    sm_clock_hertz: int | None = None
+    memory_clock_hertz: int | None = None
+    throttled: dict[str, bool] | None = None
+    ecc_errors: dict[str, int] | None = None
+    remapped_rows: dict[str, int] | None = None
+    row_remap_pending: bool | None = None
+    row_remap_failed: bool | None = None
+    sm_activity_ratio: float | None = None
+    tensor_activity_ratio: float | None = None
+    dram_activity_ratio: float | None = None
+    pcie_transmit_bytes_per_second: float | None = None
+    pcie_receive_bytes_per_second: float | None = None
+    nvlink_transmit_bytes_per_second: float | None = None
+    nvlink_receive_bytes_per_second: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class MigInstance:
+    uuid: str
+    capacity_bytes: int | None
+    used_bytes: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class GpuMemory:
+    """One GPU's ledger. The two pool figures are parts of `processes_bytes`."""
+
+    capacity_bytes: int | None = None
+    used_bytes: int | None = None
+    free_bytes: int | None = None
+    driver_reserved_bytes: int | None = None
+    unattributed_bytes: int | None = None
+    processes_bytes: int | None = None
+    pool_used_bytes: int | None = None
+    pool_cached_bytes: int | None = None
+    peak_bytes: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    """A GPU. `gpu` is nvidia-smi's index; `note` says why it is down or what cannot be attributed."""
+
+    gpu: int
+    uuid: str | None
+    name: str | None
+    pci_bus_id: str | None
+    up: bool
+    note: str | None
+    unified: bool
+    memory: GpuMemory
+    sensors: Sensors
+    mig: tuple[MigInstance, ...]
+    oom_events: int
+    xid_events: int
+    simulated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Holding:
+    """What one process has on one GPU."""
+
+    gpu: int
+    uuid: str | None
+    mig_uuid: str | None
+    memory_bytes: int | None
+    peak_bytes: int | None
+    utilization_ratio: float | None
+    pool_used_bytes: int | None
+    pool_cached_bytes: int | None
+    outside_pools_bytes: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    pid: int
+    name: str | None
+    owner: Owner
+    started_at: float | None
+    gpu_memory_bytes: int | None
+    host_rss_bytes: int | None
+    host_pss_bytes: int | None
+    host_uss_bytes: int | None
+    gpus: tuple[Holding, ...]
+    simulated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """An allocator's pool. With no `uuid` it is host memory; with no `gpu` the daemon cannot see its GPU."""
+
+    name: str
+    gpu: int | None
+    uuid: str | None
+    within: str | None
+    reserved_bytes: int
+    used_bytes: int
+    used_peak_bytes: int | None
+    limit_bytes: int | None
+    failed_allocations: int | None
+    retried_allocations: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Client:
+    """A program that reports its pools."""
+
+    id: str
+    name: str
+    pid: int | None
+    owner: Owner
+    transport: Literal["socket", "http"]
+    allow_trim: bool
+    reported_at: float
+    pools: tuple[Pool, ...]
+    counters: dict[str, int]
+    simulated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    """One owner's processes on one GPU. Its peak outlasts them by one window."""
+
+    gpu: int | None
+    uuid: str | None
+    owner: Owner
+    memory_bytes: int | None = None
+    peak_bytes: int | None = None
+    utilization_ratio: float | None = None
+    pool_reserved_bytes: int | None = None
+    pool_used_bytes: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    capacity_bytes: int
+    available_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """The whole node at one moment. `note` says why NVML is down."""
+
+    time: float
+    sampled_at: float | None
+    interval_seconds: float
+    peak_window_seconds: float
+    version: str
+    simulated: bool
+    nvml_up: bool
+    note: str | None
+    driver_version: str | None
+    store_up: bool
+    watcher_longest_gap_seconds: float | None
+    oom_events_on_unknown_gpus: int
+    host: Host
+    gpus: tuple[Gpu, ...]
+    processes: tuple[Process, ...]
+    workloads: tuple[Workload, ...]
+    clients: tuple[Client, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Series:
+    """One figure over time: `bytes[i]` is its maximum in the second that begins at `start + i`."""
+
+    kind: Literal["gpu", "process", "pool_reserved", "pool_used"]
+    gpu: int | None = None
+    uuid: str | None = None
+    pid: int | None = None
+    name: str | None = None
+    owner: Owner | None = None
+    client_id: str | None = None
+    pool: str | None = None
+    within: str | None = None
+    start: int = 0
+    bytes: list[int | None]
+    simulated: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Exit:
+    """A GPU process that ended. Its GPU peak is the peak of the sum over its GPUs."""
+
+    pid: int
+    name: str | None = None
+    owner: Owner
+    gpus: tuple[int, ...]
+    started_at: float | None = None
+    first_seen_at: float
+    ended_at: float
+    peak_gpu_bytes: int | None = None
+    peak_host_bytes: int | None = None
+    mean_utilization_ratio: float | None = None
+    simulated: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Holder:
+    """A process on the GPU at the moment of an incident, and how much it grew in the minute before."""
+
+    pid: int | None = None
+    name: str | None = None
+    owner: Owner
+    memory_bytes: int | None = None
+    growth_bytes: int | None = None
+    grew_seconds_ago: int | None = None
+    pool_reserved_bytes: int | None = None
+    pool_used_bytes: int | None = None
+    pool_limit_bytes: int | None = None
+
+
+IncidentKind = Literal["oom", "suspected_oom", "xid", "gpu_lost"]
+Cause = Literal["neighbor", "own_growth", "fragmentation", "too_large", "own_limit", "unknown"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Incident:
+    """Something that went wrong, `count` times from `time` to `last_time`. Its figures are the first's."""
+
+    id: str
+    kind: IncidentKind
+    inferred: bool = False
+    time: float
+    last_time: float
+    count: int = 1
+    gpu: int | None = None
+    uuid: str | None = None
+    pid: int | None = None
+    name: str | None = None
+    owner: Owner | None = None
+    cause: Cause = "unknown"
+    culprit_pid: int | None = None
+    verdict: str
+    xid: int | None = None
+    requested_bytes: int | None = None
+    capacity_bytes: int | None = None
+    used_bytes: int | None = None
+    free_bytes: int | None = None
+    simulated: bool = False
+    holders: tuple[Holder, ...] | None = None
+    timeline: tuple[Series, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TrimResult:
+    """What a trim gave back: by the client's own pools, and by the driver's figure for its process."""
+
+    client_id: str
+    pid: int | None = None
+    pool_released_bytes: int
+    driver_released_bytes: int | None = None

@@ -1,0 +1,14 @@
+"""What the agent and the daemon must agree on. The report itself is defined in `daemon.report`."""
+
+MOST_REPORT_BYTES = 64 * 1024
+MOST_POOLS = 128
+MOST_OOMS = 32
+LONGEST_NAME = 200
+LARGEST_SIZE = 2**53
+
+UUID_PATTERN = r"^(([Gg][Pp][Uu]|[Mm][Ii][Gg])-[!-~]{1,96}|[0-9A-Fa-f-]{36})$"
+
+
+def uuid_key(uuid: str) -> str:
+    """Frameworks give UUIDs with and without the prefix, and in either case."""
+    return uuid.strip().lower().removeprefix("gpu-").removeprefix("mig-")

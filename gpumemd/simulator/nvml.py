@@ -1,0 +1,192 @@
+"""Stands in for the pynvml module, and answers from a simulated node's scene."""
+
+import json
+import os
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import pynvml
+
+from gpumemd.simulator import SCENE_FILE, SETTINGS_LOG
+
+Scene = dict[str, Any]
+
+_GPM_SCALES = {
+    pynvml.NVML_GPM_METRIC_SM_UTIL: 0.9,
+    pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL: 0.5,
+    pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL: 0.4,
+}
+
+
+def _processes(gpu: Scene) -> list[tuple[int, Scene]]:
+    return [(int(pid), process) for part in (gpu, *gpu["mig"]) for pid, process in part["processes"].items()]
+
+
+def _busy(gpu: Scene) -> int:
+    if gpu["mig"]:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    return min(sum(process["busy"] for _, process in _processes(gpu)), 100)
+
+
+def _watts(gpu: Scene) -> int:
+    return 70 + 6 * min(sum(process["busy"] for _, process in _processes(gpu)), 100)
+
+
+def _memory(gpu: Scene, version: int | None = None) -> SimpleNamespace:
+    used = gpu["unattributed"] + sum(process["size"] or 0 for _, process in _processes(gpu))
+    free = max(gpu["capacity"] - gpu["reserved"] - used, 0)
+    if version:
+        return SimpleNamespace(total=gpu["capacity"], reserved=gpu["reserved"], used=used, free=free)
+    return SimpleNamespace(total=gpu["capacity"], used=used + gpu["reserved"], free=free)
+
+
+def _lister(kind: str) -> Callable[[Scene], list[SimpleNamespace]]:
+    return lambda gpu: [
+        SimpleNamespace(pid=pid, usedGpuMemory=process["size"])
+        for pid, process in _processes(gpu)
+        if kind in process["lists"]
+    ]
+
+
+def _process_utilization(gpu: Scene, since: int) -> list[SimpleNamespace]:
+    if not _busy(gpu):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+    return [SimpleNamespace(pid=pid, smUtil=each["busy"]) for pid, each in _processes(gpu) if each["busy"]]
+
+
+def _accounting_stats(gpu: Scene, pid: int) -> SimpleNamespace:
+    return SimpleNamespace(maxMemoryUsage=gpu["processes"].get(str(pid), {}).get("peak"))
+
+
+def _mig_handle(gpu: Scene, slot: int) -> str:
+    if slot >= len(gpu["mig"]):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+    return str(gpu["mig"][slot]["uuid"])
+
+
+_DEVICE_CALLS: dict[str, Callable[..., Any]] = {
+    "nvmlDeviceGetUUID": lambda gpu: gpu["uuid"],
+    "nvmlDeviceGetName": lambda gpu: os.fsencode(gpu["name"]).decode(),
+    "nvmlDeviceGetPciInfo": lambda gpu: SimpleNamespace(busId=f"00000000:{gpu['uuid'][4:6].upper()}:00.0"),
+    "nvmlDeviceGetMemoryInfo": _memory,
+    **{
+        f"nvmlDeviceGet{kind}RunningProcesses_v{version}": _lister(kind)
+        for kind in ("Compute", "Graphics", "MPSCompute")
+        for version in (2, 3)
+    },
+    "nvmlDeviceGetProcessUtilization": _process_utilization,
+    "nvmlDeviceGetUtilizationRates": lambda gpu: SimpleNamespace(gpu=_busy(gpu)),
+    "nvmlDeviceGetAccountingMode": lambda gpu: gpu["accounting"],
+    "nvmlDeviceGetAccountingStats": _accounting_stats,
+    "nvmlDeviceGetMigMode": lambda gpu: [bool(gpu["mig"])] * 2,
+    "nvmlDeviceGetMaxMigDeviceCount": lambda gpu: 7,
+    "nvmlDeviceGetMigDeviceHandleByIndex": _mig_handle,
+    "nvmlDeviceGetGpuInstanceId": lambda gpu: gpu["partition"],
+    "nvmlDeviceGetTemperature": lambda gpu, sensor: 28 + _watts(gpu) // 15,
+    "nvmlDeviceGetPowerUsage": lambda gpu: _watts(gpu) * 1000,
+    "nvmlDeviceGetEnforcedPowerLimit": lambda gpu: 700_000,
+    "nvmlDeviceGetTotalEnergyConsumption": lambda gpu: int(time.monotonic() * 300_000),
+    "nvmlDeviceGetClockInfo": lambda gpu, clock: 2619 if clock == pynvml.NVML_CLOCK_MEM else 1980,
+    "nvmlDeviceGetCurrentClocksEventReasons": lambda gpu: (
+        pynvml.nvmlClocksEventReasonSwPowerCap * (_watts(gpu) > 650)
+    ),
+    "nvmlDeviceGetTotalEccErrors": lambda gpu, kind, counter: 0,
+    "nvmlDeviceGetRemappedRows": lambda gpu: (0, 0, 0, 0),
+    "nvmlDeviceRegisterEvents": lambda gpu, kinds, events: events.update(
+        of=gpu["uuid"], seen=len(gpu["xids"])
+    ),
+    "nvmlGpmQueryDeviceSupport": lambda gpu: SimpleNamespace(isSupportedDevice=gpu["gpm"]),
+}
+
+
+class SimulatedNvml:
+    """A GPU's handle is its UUID. Functions that are not simulated are missing, as on an old driver."""
+
+    def __init__(self, directory: str) -> None:
+        self._directory = Path(directory)
+        self._text = b""
+        self._scene: Scene = {}
+        self._gpus: dict[str, Scene] = {}
+        self._started_with: list[str] = []
+        self._last_sampled_busy = 0
+
+    def _load(self) -> Scene:
+        text = (self._directory / SCENE_FILE).read_bytes()
+        if text != self._text:
+            self._text, self._scene = text, json.loads(text)
+            self._gpus = {part["uuid"]: part for gpu in self._scene["gpus"] for part in (gpu, *gpu["mig"])}
+        return self._scene
+
+    def _suffer(self, current_fault: Callable[[], Any]) -> None:
+        while (fault := current_fault()) == "hang":
+            time.sleep(0.02)
+        if fault == "crash":
+            signal.raise_signal(signal.SIGSEGV)
+        if fault:
+            raise pynvml.NVMLError(fault)
+
+    def _gpu(self, handle: str, call: str) -> Scene:
+        def current_fault() -> Any:
+            self._load()
+            faults = (
+                self._gpus[handle]["faults"] if handle in self._gpus else {"": pynvml.NVML_ERROR_GPU_IS_LOST}
+            )
+            return next((fault for calls, fault in faults.items() if calls in call), None)
+
+        self._suffer(current_fault)
+        return self._gpus[handle]
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def call(handle: str, *args: Any) -> Any:
+            versioned = name + "_v2" if name == "nvmlDeviceGetMemoryInfo" and any(args) else name
+            gpu = self._gpu(handle, versioned)
+            if name.startswith("nvmlDeviceSet"):
+                with open(self._directory / SETTINGS_LOG, "a") as log:
+                    print(name, file=log)
+                return None
+            if name not in _DEVICE_CALLS:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+            return _DEVICE_CALLS[name](gpu, *args)
+
+        return call
+
+    def nvmlInit(self) -> None:
+        self._suffer(lambda: self._load()["fault"])
+        self._started_with = [gpu["uuid"] for gpu in self._scene["gpus"]]
+
+    def nvmlShutdown(self) -> None:
+        self._started_with = []
+
+    def nvmlSystemGetDriverVersion(self) -> str:
+        return str(self._load()["version"])
+
+    def nvmlDeviceGetCount(self) -> int:
+        return len(self._load()["gpus"])
+
+    def nvmlDeviceGetHandleByIndex(self, index: int) -> str:
+        return str(self._gpu(self._started_with[index], "nvmlDeviceGetHandleByIndex")["uuid"])
+
+    def nvmlEventSetCreate(self) -> Scene:
+        return {}
+
+    def nvmlEventSetWait_v2(self, events: Scene, milliseconds: int) -> SimpleNamespace:
+        self._load()
+        xids = self._gpus.get(events["of"], {"xids": []})["xids"]
+        if events["seen"] >= len(xids):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_TIMEOUT)
+        events["seen"] += 1
+        return SimpleNamespace(eventData=xids[events["seen"] - 1])
+
+    def nvmlGpmSampleAlloc(self) -> Any:
+        return pynvml.c_nvmlGpmSample_t()
+
+    def nvmlGpmSampleGet(self, handle: str, sample: Any) -> None:
+        self._last_sampled_busy = _busy(self._gpu(handle, "nvmlGpmSampleGet"))
+
+    def nvmlGpmMetricsGet(self, query: Any) -> None:
+        for metric in query.metrics[: query.numMetrics]:
+            metric.value = self._last_sampled_busy * _GPM_SCALES.get(metric.metricId, 40)
