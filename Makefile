@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run demo test lint bench
+.PHONY: run demo test test-deploy lint bench
 
 run: .venv/.has-core  ## Serve this machine's GPUs at http://127.0.0.1:9478
 	$(BIN)/gpumemd serve $(ARGS)
@@ -11,6 +11,9 @@ demo: .venv/.has-core  ## Serve a simulated node
 
 test: .venv/.has-test
 	$(BIN)/pytest --numprocesses 4 $(ARGS)
+
+test-deploy: .venv/.has-test .venv/.has-deploy  ## Needs the tools that .ci/install-deploy-tools installs
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest tests/deploy $(ARGS)
 
 lint: .venv/.has-lint .venv/.has-cuda
 	$(BIN)/ruff check .

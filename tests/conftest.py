@@ -27,6 +27,7 @@ NEEDS = {
     "gpu": (sys.executable, "-c", "import pynvml; pynvml.nvmlInit(); assert pynvml.nvmlDeviceGetCount()"),
     "root": ("setpriv", "--reuid=65534", "unshare", "--version"),
     "namespaces": ("unshare", "--pid", "--mount", "--fork", "--mount-proc", "true"),
+    "chromium": ("chromium", "--version"),
     "promtool": ("promtool", "--version"),
 }
 

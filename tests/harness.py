@@ -156,7 +156,13 @@ class SocketClient:
 class Job:
     """A Python program that runs `code`, then each statement that it is told."""
 
-    LOOP = "\nimport sys\nprint('done', flush=True)\nfor _ in sys.stdin: exec(eval(_)); print('done', flush=True)"
+    LOOP = textwrap.dedent("""
+        import sys
+        print("done", flush=True)
+        for _ in sys.stdin:
+            exec(eval(_))
+            print("done", flush=True)
+    """)
 
     def __init__(self, code="", env=None, prefix=(), python=sys.executable):
         self.process = subprocess.Popen(

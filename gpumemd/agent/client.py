@@ -118,8 +118,10 @@ class Client:
     def disown(self) -> None:
         """Drop the connections without a word, as a forked child must."""
         self.closed = True
-        for each in (*self._links, *self._alarm):
-            each.close()
+        for link in self._links:
+            link.close()
+        for end in self._alarm:
+            end.close()
 
     def has_used_gpu(self) -> bool:
         return bool(self._pools) or libcuda.started() is not None

@@ -56,9 +56,8 @@ def run(
     try:
         running = Command(command, environment)
     except (OSError, ValueError) as error:
-        failure = click.ClickException(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}")
-        failure.exit_code = 127 if isinstance(error, FileNotFoundError) else 126  # As a shell does.
-        raise failure from None
+        click.echo(f"gpumemd: cannot run {command[0]!r}: {getattr(error, 'strerror', error)}", err=True)
+        exit_like(127 if isinstance(error, FileNotFoundError) else 126)  # As a shell does.
     collector.start()
     helper.ask(None)  # A look at once, in case the command is brief.
     outcome = running.wait()

@@ -22,7 +22,7 @@ _PATIENCE_SECONDS = 150  # The daemon waits for two samples, and for the client.
 @option("--socket", "The daemon's socket, if it is not at a default place.", type=PATH)
 def trim(client: str, pool: str | None, keep: int, socket: Path | None) -> None:
     """Ask CLIENT, which is a name, ID or PID, to give its cached memory back."""
-    connection = sockets.connect_to_daemon(socket and str(socket))
+    connection = sockets.connect_to_daemon(str(socket) if socket else None)
     if not connection:
         raise GpumemdError(f"no daemon listens {f'at {socket}' if socket else 'here'}; see `gpumemd serve`")
     request = {"trim": {"client": client, "pool": pool, "keep_bytes": keep}}

@@ -97,11 +97,12 @@ class Tree:
     def measure_host(self, wait: bool = False) -> None:
         if self._watch.host == "rss":
             self._count({member: member.rss() for member in self.members.values()})
-        elif self._watch.host and (wait or time.monotonic() > self._shared_due):
-            if self._shared is None or self._shared.done:  # In a thread, so that the GPUs stay watched.
-                members = list(self.members.values())
-                self._shared = Lookup(lambda: self._measure_shared(members), _PSS_SECONDS if wait else 0)
-                self._shared_due = time.monotonic() + _PSS_SECONDS
+            return
+        is_due = wait or time.monotonic() > self._shared_due
+        if self._watch.host and is_due and (self._shared is None or self._shared.done):
+            members = list(self.members.values())  # Read in a thread, so that the GPUs stay watched.
+            self._shared = Lookup(lambda: self._measure_shared(members), _PSS_SECONDS if wait else 0)
+            self._shared_due = time.monotonic() + _PSS_SECONDS
 
     def _measure_shared(self, members: list[Member]) -> bool:
         field = f"{self._watch.host}_bytes"
