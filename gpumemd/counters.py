@@ -11,7 +11,11 @@ KINDS = ("gpu", "cpu", "pinned", "managed", "pinned_pool")
 
 
 class Counter:
-    """The current bytes, the peak and the last signed change of one kind."""
+    """The current bytes, the peak and the last signed change of one kind.
+
+    Python switches threads, and runs finalizers and signal handlers, only at a call, a jump or a new
+    container. An update has none of those, so it is atomic without a lock, which would triple its cost.
+    """
 
     __slots__ = ("current", "kind", "last_change", "peak")
 
@@ -19,16 +23,18 @@ class Counter:
         self.kind = kind
         self.current = self.peak = self.last_change = 0
 
-    def add(self, change: int) -> None:
-        # Python switches threads, and runs finalizers and signal handlers, only at a call, a jump or a new
-        # container. This update has none, so it is atomic without a lock, which would triple its cost.
-        if self.current + change >= 0:
-            self.current += change
-            self.last_change = change
-            if self.current > self.peak:
-                self.peak = self.current
+    def allocate(self, n: int) -> None:
+        self.current += n
+        self.last_change = n
+        if self.current > self.peak:
+            self.peak = self.current
+
+    def deallocate(self, n: int) -> None:
+        if n <= self.current:
+            self.current -= n
+            self.last_change = -n
         else:
-            raise ValueError(f"cannot free {-change} bytes of {self.kind}: {self.current} are allocated")
+            raise ValueError(f"cannot free {n} bytes of {self.kind}: {self.current} are allocated")
 
 
 class LockedCounter(Counter):
@@ -36,9 +42,13 @@ class LockedCounter(Counter):
 
     lock = threading.RLock()
 
-    def add(self, change: int) -> None:
+    def allocate(self, n: int) -> None:
         with self.lock:
-            super().add(change)
+            super().allocate(n)
+
+    def deallocate(self, n: int) -> None:
+        with self.lock:
+            super().deallocate(n)
 
 
 # A thread that held the lock at the fork does not exist in the child, and would never release it.
@@ -58,12 +68,12 @@ def counter(kind: str) -> Counter:
 
 def allocate(kind: str, n: int) -> None:
     """Count `n` more bytes of `kind`."""
-    counter(kind).add(_byte_count(n))
+    counter(kind).allocate(_byte_count(n))
 
 
 def deallocate(kind: str, n: int) -> None:
     """Count `n` fewer bytes of `kind`. Freeing more than is allocated raises and changes nothing."""
-    counter(kind).add(-_byte_count(n))
+    counter(kind).deallocate(_byte_count(n))
 
 
 def current(kind: str) -> int:

@@ -128,7 +128,7 @@ def test_a_forked_child_counts_on_although_another_thread_held_the_lock():
         from gpumemd import counters
 
         counter = counters.LockedCounter("cpu")
-        counter.add(5)
+        counter.allocate(5)
         held = threading.Event()
         def hold():
             with counter.lock:
@@ -138,7 +138,7 @@ def test_a_forked_child_counts_on_although_another_thread_held_the_lock():
         held.wait()
         if os.fork() == 0:
             signal.alarm(20)
-            counter.add(1)
+            counter.allocate(1)
             print(counter.current)
         else:
             os.wait()
