@@ -1,0 +1,85 @@
+"""Counted allocations of one kind of memory on one stream."""
+
+import threading
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpumemd import counters
+from gpumemd.cuda.buffer import Allocation, Buffer
+from gpumemd.cuda.layout import Shape, checked_itemsize, checked_shape
+from gpumemd.cuda.resources import Kind
+from gpumemd.cuda.streams import Lane
+from gpumemd.cuda.toolkit import core, current, gpu_uuid
+from gpumemd.units import format_bytes
+
+_itemsizes: dict[DTypeLike, int] = {}
+
+
+class Heap:
+    """Where the buffers of one kind and one manager get their memory."""
+
+    def __init__(self, kind: Kind, lane: Lane) -> None:
+        self.kind = kind
+        self.lane = lane
+        self.counter = counters.counter(kind.counted_as)
+        self._stream = lane.stream
+        # It is opened on first use, because some kinds create a pool that not every driver has.
+        self._resource: core.MemoryResource | None = None
+        self._opening = threading.RLock()
+
+    def allocate(self, shape: Shape, dtype: DTypeLike = np.uint8) -> Buffer:
+        """Allocate an uninitialized buffer with this element count or shape."""
+        # The driver needs only a microsecond or so, and each Python call would add a tenth to that. So the
+        # usual case is spelled out here, and Buffer and Allocation have no __init__.
+        try:
+            nbytes = _itemsizes[dtype]
+        except KeyError:
+            nbytes = _itemsizes[dtype] = checked_itemsize(dtype)
+        if type(shape) is int and shape > 0:
+            nbytes *= shape
+        else:
+            for extent in shape if type(shape) is tuple else (shape,):
+                if type(extent) is not int or extent <= 0:
+                    return self._allocate_unusual(checked_shape(shape), dtype)
+                nbytes *= extent
+        try:
+            memory = (self._resource or self._open()).allocate(nbytes, stream=self._stream)
+        except (MemoryError, OverflowError) as error:
+            self._report_oom(nbytes)
+            raise MemoryError(f"out of {self.kind.name} memory: asked for {format_bytes(nbytes)}") from error
+        self.counter.allocate(nbytes)
+        allocation = Allocation()
+        allocation.heap = self
+        allocation.memory = memory
+        allocation.nbytes = nbytes
+        allocation.seen_by_other_streams = False
+        buffer = Buffer()
+        buffer._heap = self
+        buffer._shape = shape
+        buffer._dtype = dtype
+        buffer._allocation = allocation
+        return buffer
+
+    def close(self) -> None:
+        """Let go of the resource. A pool of its own is destroyed once the last buffer from it is freed."""
+        self._resource = None
+
+    def _allocate_unusual(self, extents: tuple[int, ...], dtype: DTypeLike) -> Buffer:
+        if all(extents):
+            return self.allocate(extents, dtype)
+        empty = Buffer()
+        empty._heap, empty._shape, empty._dtype, empty._allocation = self, extents, dtype, None
+        return empty
+
+    def _open(self) -> core.MemoryResource:
+        with self._opening, current(self.lane.context):
+            if self._resource is None:
+                self._resource = self.kind.create_resource(self._stream)
+            return self._resource
+
+    def _report_oom(self, nbytes: int) -> None:
+        if self.kind.on_gpu:
+            from gpumemd.agent import report_oom
+
+            report_oom(nbytes, gpu=gpu_uuid(self.lane.device))

@@ -1,0 +1,49 @@
+"""The way in to cuda-core, and to the driver for the few calls that cuda-core lacks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import cuda.bindings.driver as driver  # type: ignore[import-untyped, import-not-found, unused-ignore]
+import cuda.core as core  # type: ignore[import-untyped, import-not-found, unused-ignore]
+
+__all__ = ["call", "core", "current", "driver", "find_device", "gpu_uuid", "keep_freed_memory"]
+
+
+def call(function: Callable[..., tuple[Any, ...]], *args: object) -> Any:
+    """Call a driver function and return its result, or raise what cuda-core would."""
+    status, *results = function(*args)
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise core.CUDAOutOfMemoryError(f"{function.__name__}: {status.name}")
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise core.CUDAError(f"{function.__name__}: {status.name}")
+    return results[0] if results else None
+
+
+def find_device(device: core.Device | int | None) -> core.Device:
+    """Return the GPU with this CUDA ordinal, or the current one for None. It creates no context."""
+    try:
+        return core.Device(device)
+    except (RuntimeError, core.CUDAError) as error:
+        raise RuntimeError(f"gpumemd.cuda needs an NVIDIA driver and a visible GPU: {error}") from error
+
+
+def gpu_uuid(device: core.Device) -> str:
+    """Return the UUID as NVML spells it."""
+    return f"GPU-{device.uuid}"
+
+
+@contextmanager
+def current(context: core.Context) -> Iterator[None]:
+    """Make `context` current for a while: the calling thread may have none, or that of another GPU."""
+    call(driver.cuCtxPushCurrent, context.handle)
+    try:
+        yield
+    finally:
+        call(driver.cuCtxPopCurrent)
+
+
+def keep_freed_memory(pool: core.MemoryResource) -> core.MemoryResource:
+    """Stop `pool` from returning its unused memory at every synchronization."""
+    pool.attributes.release_threshold = 2**64 - 1
+    return pool
