@@ -68,8 +68,8 @@ class Sensors:
 @dataclass(frozen=True, slots=True)
 class MigInstance:
     uuid: str
-    capacity_bytes: int | None
-    used_bytes: int | None
+    capacity_bytes: int | None = None
+    used_bytes: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,16 +87,16 @@ class GpuMemory:
     peak_bytes: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Gpu:
     """A GPU. `gpu` is nvidia-smi's index; `note` says why it is down or what cannot be attributed."""
 
     gpu: int
-    uuid: str | None
-    name: str | None
-    pci_bus_id: str | None
+    uuid: str | None = None
+    name: str | None = None
+    pci_bus_id: str | None = None
     up: bool
-    note: str | None
+    note: str | None = None
     unified: bool
     memory: GpuMemory
     sensors: Sensors
@@ -106,58 +106,58 @@ class Gpu:
     simulated: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Holding:
     """What one process has on one GPU."""
 
     gpu: int
-    uuid: str | None
-    mig_uuid: str | None
-    memory_bytes: int | None
-    peak_bytes: int | None
-    utilization_ratio: float | None
-    pool_used_bytes: int | None
-    pool_cached_bytes: int | None
-    outside_pools_bytes: int | None
+    uuid: str | None = None
+    mig_uuid: str | None = None
+    memory_bytes: int | None = None
+    peak_bytes: int | None = None
+    utilization_ratio: float | None = None
+    pool_used_bytes: int | None = None
+    pool_cached_bytes: int | None = None
+    outside_pools_bytes: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Process:
     pid: int
-    name: str | None
+    name: str | None = None
     owner: Owner
-    started_at: float | None
-    gpu_memory_bytes: int | None
-    host_rss_bytes: int | None
-    host_pss_bytes: int | None
-    host_uss_bytes: int | None
+    started_at: float | None = None
+    gpu_memory_bytes: int | None = None
+    host_rss_bytes: int | None = None
+    host_pss_bytes: int | None = None
+    host_uss_bytes: int | None = None
     gpus: tuple[Holding, ...]
     simulated: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Pool:
     """An allocator's pool. With no `uuid` it is host memory; with no `gpu` the daemon cannot see its GPU."""
 
     name: str
-    gpu: int | None
-    uuid: str | None
-    within: str | None
+    gpu: int | None = None
+    uuid: str | None = None
+    within: str | None = None
     reserved_bytes: int
     used_bytes: int
-    used_peak_bytes: int | None
-    limit_bytes: int | None
-    failed_allocations: int | None
-    retried_allocations: int | None
+    used_peak_bytes: int | None = None
+    limit_bytes: int | None = None
+    failed_allocations: int | None = None
+    retried_allocations: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Client:
     """A program that reports its pools."""
 
     id: str
     name: str
-    pid: int | None
+    pid: int | None = None
     owner: Owner
     transport: Literal["socket", "http"]
     allow_trim: bool
@@ -171,9 +171,9 @@ class Client:
 class Workload:
     """One owner's processes on one GPU. Its peak outlasts them by one window."""
 
-    gpu: int | None
-    uuid: str | None
     owner: Owner
+    gpu: int | None = None
+    uuid: str | None = None
     memory_bytes: int | None = None
     peak_bytes: int | None = None
     utilization_ratio: float | None = None
@@ -187,21 +187,21 @@ class Host:
     available_bytes: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Snapshot:
     """The whole node at one moment. `note` says why NVML is down."""
 
     time: float
-    sampled_at: float | None
+    sampled_at: float | None = None
     interval_seconds: float
     peak_window_seconds: float
     version: str
     simulated: bool
     nvml_up: bool
-    note: str | None
-    driver_version: str | None
+    note: str | None = None
+    driver_version: str | None = None
     store_up: bool
-    watcher_longest_gap_seconds: float | None
+    watcher_longest_gap_seconds: float | None = None
     oom_events_on_unknown_gpus: int
     host: Host
     gpus: tuple[Gpu, ...]

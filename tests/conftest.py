@@ -32,6 +32,13 @@ NEEDS = {
 }
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu"):  # One at a time: some fill the GPU, some read its totals.
+            item.add_marker(pytest.mark.xdist_group("gpu"))
+
+
 def pytest_runtest_setup(item):
     for need, probe in NEEDS.items():
         if item.get_closest_marker(need) and not succeeds(*probe):

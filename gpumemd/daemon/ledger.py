@@ -186,10 +186,12 @@ class Ledger:
                 pools = pools_left.pop((gpu, owner), None)
                 figures = memory.value, memory.peak(self._now), utilization
                 pool_figures = (pools.reserved, pools.used) if pools else (None, None)
-                workloads.append(Workload(gpu.index, gpu.uuid, owner, *figures, *pool_figures))
+                workloads.append(Workload(owner, gpu.index, gpu.uuid, *figures, *pool_figures))
         for (where, owner), pools in pools_left.items():
             index, uuid = (where.index, where.uuid) if isinstance(where, TrackedGpu) else (None, where)
-            workloads.append(Workload(index, uuid, owner, None, None, None, pools.reserved, pools.used))
+            workloads.append(
+                Workload(owner, index, uuid, pool_reserved_bytes=pools.reserved, pool_used_bytes=pools.used)
+            )
         return tuple(workloads)
 
     def clients(self) -> tuple[Client, ...]:

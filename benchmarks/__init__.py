@@ -1,0 +1,1 @@
+"""Measures gpumemd beside nvitop-exporter, on whichever NVML is installed: `python -m benchmarks`."""

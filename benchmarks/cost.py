@@ -1,0 +1,111 @@
+"""CPU, memory and scrape time of both exporters side by side, and the time of each of our routes."""
+
+import contextlib
+import json
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from benchmarks import cuda_load, exporters
+from benchmarks.exporters import PROMETHEUS_HEADERS, Exporter
+from gpumemd.units import GIB, MIB
+
+SCRAPE_SECONDS = 1.5  # Longer than a sample takes to come, so that each scrape is the first after one.
+ROUTES = ["snapshot", "gpus", "processes", "host", "clients", "history", "exited", "incidents"]
+
+
+@contextlib.contextmanager
+def reporting_clients(daemon: Exporter, count: int) -> Iterator[None]:
+    """Clients whose pools change every second. Like the agent, they report on the second."""
+    uuids = [gpu["uuid"] for gpu in daemon.json("/v1/gpus")]
+    connections = [socket.socket(socket.AF_UNIX) for _ in range(count)]
+    stop = threading.Event()
+
+    def report() -> None:
+        while not stop.wait(1 - time.monotonic() % 1):
+            for number, connection in enumerate(connections):
+                used = random.randrange(GIB)
+                pool = {"name": "pytorch", "gpu": uuids[number % len(uuids)], "used_bytes": used}
+                pool |= {"reserved_bytes": used + random.randrange(GIB), "used_peak_bytes": GIB}
+                connection.sendall(json.dumps({"name": "trainer", "pools": [pool]}).encode() + b"\n")
+
+    for connection in connections:
+        connection.connect(daemon.socket)
+    thread = threading.Thread(target=report)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+        for connection in connections:
+            connection.close()
+
+
+def measure(processes: int, clients: int, seconds: float) -> None:
+    with contextlib.ExitStack() as stack:
+        if cuda_load.cuda_is_present():
+            stack.enter_context(cuda_load.workers(processes, restless=True))
+        peer = stack.enter_context(exporters.peer())
+        default = stack.enter_context(exporters.ours())
+        contenders = [peer, default, stack.enter_context(exporters.ours("--watch-interval", "0"))]
+        if clients:
+            contenders.append(stack.enter_context(exporters.ours()))
+            contenders[-1].name += f", {clients} clients"
+            stack.enter_context(reporting_clients(contenders[-1], clients))
+        snapshot = default.json("/v1/snapshot")
+        gpus = snapshot["gpus"]
+        print(f"{len(gpus)} x {gpus[0].get('name')}, driver {snapshot['driver_version']}")
+        print(f"{len(snapshot['processes'])} processes; CPU over {seconds:g} s, with a scrape every 15 s")
+
+        cpu, scrapes = _cpu_shares(contenders, seconds), _scrape_seconds(contenders)
+        print(f"{'':32}{'CPU':>16}{'first scrape':>20}{'PSS':>10}{'start':>8}")
+        for each in contenders:
+            print(
+                f"{each.name:32}{cpu[each]:8.2%} {cpu[each] / cpu[peer]:6.2f}x"
+                f"{scrapes[each] * 1e3:9.2f} ms {scrapes[each] / scrapes[peer]:6.2f}x"
+                f"{each.pss_bytes() / MIB:6.0f} MiB{each.seconds_to_first_scrape:6.2f} s"
+            )
+        _time_routes(contenders[-1] if clients else default)
+
+
+def _cpu_shares(contenders: list[Exporter], seconds: float) -> dict[Exporter, float]:
+    time.sleep(3)
+    before, started = {each: each.cpu_seconds() for each in contenders}, time.monotonic()
+    while (left := started + seconds - time.monotonic()) > 0:
+        for each in contenders:
+            each.fetch("/metrics", PROMETHEUS_HEADERS)
+        time.sleep(min(left, 15))
+    return {each: (each.cpu_seconds() - before[each]) / (time.monotonic() - started) for each in contenders}
+
+
+def _scrape_seconds(contenders: list[Exporter]) -> dict[Exporter, float]:
+    times: dict[Exporter, list[float]] = {each: [] for each in contenders}
+    for _ in range(11):
+        for each in contenders:
+            time.sleep(SCRAPE_SECONDS / len(contenders) * random.uniform(0.8, 1.2))
+            times[each].append(each.fetch("/metrics", PROMETHEUS_HEADERS)[1])
+    return {each: statistics.median(taken) for each, taken in times.items()}
+
+
+def _time_routes(daemon: Exporter) -> None:
+    print(f"{daemon.name}, median of 5:")
+    for route in ROUTES:
+        bodies, times = zip(*(daemon.fetch(f"/v1/{route}") for _ in range(5)), strict=True)
+        print(f"  /v1/{route:12}{statistics.median(times) * 1e3:8.1f} ms{len(bodies[0]) / 1e3:9.1f} kB")
+    top = [sys.executable, "-m", "gpumemd", "top", "--once", "--url", f"http://127.0.0.1:{daemon.port}"]
+    print(f"  {'top --once':16}{median_seconds(top, 5) * 1e3:8.1f} ms")
+
+
+def median_seconds(command: list[str], runs: int) -> float:
+    times = []
+    for _ in range(runs):
+        started = time.perf_counter()
+        subprocess.run(command, check=True, capture_output=True)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)

@@ -1,0 +1,143 @@
+"""GPUs and drivers that offer less, or other, than a data-centre card on a recent driver."""
+
+import os
+
+import psutil
+import pytest
+from pynvml import (
+    NVML_ERROR_FUNCTION_NOT_FOUND,
+    NVML_ERROR_NO_PERMISSION,
+    NVML_ERROR_NOT_SUPPORTED,
+    NVML_ERROR_UNKNOWN,
+)
+
+from gpumemd.units import GIB, MIB
+from harness import wait_for
+
+
+def test_a_gpu_that_shares_the_hosts_memory(node, gpu, serve):
+    gpu.fail(NVML_ERROR_NOT_SUPPORTED, "GetMemoryInfo")
+    first, second = node.start_process("a"), node.start_process("b")
+    gpu.hold(first, 2 * GIB)
+    gpu.hold(second, 3 * GIB)
+    daemon = serve()
+    gpu.hold(second, GIB)
+    scrape = daemon.wait_for_metric("gpu_memory_used_bytes", 3 * GIB)
+    assert scrape.value("gpu_memory_peak_bytes") == 5 * GIB
+    assert scrape.value("gpu_info", unified="true") == 1
+    assert not scrape.series("gpu_memory_capacity_bytes")
+
+
+def test_wsl_knows_no_process_sizes_and_garbles_the_name(node, serve):
+    gpu, pid = node.add_gpu(name=os.fsdecode(b"\xf8\x95"), unattributed=GIB), node.start_process("job")
+    gpu.hold(pid, None)
+    scrape = serve().scrape()
+    assert scrape.value("gpu_memory_used_bytes") == GIB
+    assert scrape.value("process_info", pid=pid, name="job") == 1
+    for unknown in ("process_gpu_memory_bytes", "gpu_memory_unattributed_bytes", "workload_gpu_memory_bytes"):
+        assert not scrape.series(unknown)
+
+
+def test_a_pid_in_every_list_counts_once(node, gpu, serve):
+    gpu.hold(node.start_process("both"), GIB, lists=["Compute", "Graphics", "MPSCompute"])
+    gpu.hold(node.start_process("Xorg"), 2 * GIB, lists=["Graphics"])
+    scrape = serve().scrape()
+    assert [series.value for series in scrape.series("process_gpu_memory_bytes")] == [GIB, 2 * GIB]
+    assert scrape.value("gpu_memory_unattributed_bytes") == 0
+
+
+def test_mig_without_the_right_to_ask_the_parent(node, gpu, serve):
+    gpu.add_mig_instance(10 * GIB).hold(node.start_process("job"), GIB)
+    for calls in ("GetMemoryInfo", "RunningProcesses"):
+        gpu.fail(NVML_ERROR_NO_PERMISSION, calls)
+    scrape = serve().scrape()
+    assert scrape.value("gpu_up") == 1
+    assert scrape.value("mig_memory_used_bytes") == scrape.value("process_gpu_memory_bytes") == GIB
+    assert not scrape.series("gpu_memory_used_bytes")
+
+
+def test_what_an_old_driver_lacks_is_absent_and_not_logged(node, serve):
+    gpu, pid = node.add_gpu(gpm=False), node.start_process("job")
+    gpu.hold(pid, GIB, busy=50)
+    gpu.faults = {
+        "GetMemoryInfo_v2": NVML_ERROR_FUNCTION_NOT_FOUND,
+        "Processes_v3": NVML_ERROR_FUNCTION_NOT_FOUND,
+        "Ecc": NVML_ERROR_NOT_SUPPORTED,
+        "PowerUsage": NVML_ERROR_UNKNOWN,
+        "ProcessUtilization": NVML_ERROR_NOT_SUPPORTED,
+    }
+    node.save()
+    daemon = serve()
+    daemon.next_sample()
+    scrape = daemon.scrape()
+    assert scrape.value("gpu_memory_used_bytes") == GIB + 480 * MIB
+    assert scrape.value("process_gpu_memory_bytes") == GIB
+    assert scrape.value("gpu_utilization_ratio") == 0.5
+    for missing in ("gpu_memory_driver_reserved_bytes", "gpu_ecc_errors_total", "gpu_power_watts"):
+        assert not scrape.series(missing)
+    assert not scrape.series("gpu_sm_activity_ratio") + scrape.series("process_gpu_utilization_ratio")
+    assert "WARNING" not in daemon.log
+
+
+def test_a_process_list_that_fails_ends_no_process(node, gpu, daemon):
+    gpu.hold(node.start_process("job"), GIB)
+    daemon.wait_for_metric("process_gpu_memory_bytes", GIB)
+    gpu.fail(NVML_ERROR_UNKNOWN, "RunningProcesses")
+    scrape = daemon.wait_for_metric("process_gpu_memory_bytes", None)
+    assert not scrape.series("gpu_memory_unattributed_bytes")
+    gpu.heal()
+    daemon.wait_for_metric("process_gpu_memory_bytes", GIB)
+    assert daemon.get("/v1/exited") == []
+
+
+def test_utilization_under_other_pids_is_no_false_zero(node, gpu, serve):
+    gpu.hold(node.start_process("job"), GIB)
+    gpu.hold(987654, 0, busy=90, lists=[])
+    scrape = serve().scrape()
+    assert scrape.value("process_gpu_memory_bytes") == GIB
+    assert not scrape.series("process_gpu_utilization_ratio")
+
+
+@pytest.mark.parametrize(
+    ("version", "with_a_stranger", "note"),
+    [("535.104", False, "lists the host's PIDs"), ("580.1", True, "cannot find their PIDs")],
+)
+def test_host_pids_in_a_container_never_name_a_local_process(
+    version, with_a_stranger, note, node, gpu, serve
+):
+    (node.proc("self") / "ns").mkdir(parents=True)
+    (node.proc("self") / "ns" / "pid").symlink_to("pid:[4026539999]")
+    node.driver_version = version
+    gpu.hold(local := node.start_process("unrelated"), GIB)
+    if with_a_stranger:
+        gpu.hold(local + 1000, GIB)
+    daemon = serve()
+    daemon.next_sample()
+    scrape = daemon.scrape()
+    assert scrape.value("process_gpu_memory_bytes", pid=local) == GIB
+    assert "unrelated" not in scrape.text
+    assert not scrape.series("process_host_rss_bytes")
+    assert note in daemon.get("/v1/gpus")[0]["note"]
+
+
+def test_no_gpu_is_no_failure_and_later_ones_are_found(node, serve):
+    daemon = serve()
+    scrape = daemon.scrape()
+    assert (scrape.value("nvml_up"), scrape.series("gpu_up")) == (1, [])
+    for index in range(2):
+        node.add_gpu()
+        daemon.wait_for_metric("gpu_up", 1, gpu=index)
+
+
+def test_an_xid_is_counted_from_zero(gpu, daemon):
+    scrape = daemon.scrape()
+    assert scrape.value("xid_events_total", gpu=0) == scrape.value("oom_events_total", gpu=0) == 0
+    gpu.raise_xid(31)
+    gpu.raise_xid(31)
+    assert daemon.wait_for_metric("xid_events_total", 2).value("gpu_up") == 1
+
+
+def test_the_sampler_lowers_its_open_file_limit(daemon):
+    _, hard = psutil.Process(daemon.process.pid).rlimit(psutil.RLIMIT_NOFILE)
+    [sampler] = wait_for(daemon.samplers)
+    assert sampler.rlimit(psutil.RLIMIT_NOFILE)[0] == min(hard, 8192)

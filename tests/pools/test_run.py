@@ -1,0 +1,149 @@
+"""`gpumemd run` and `gpumemd inject`."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import venv
+
+import pytest
+
+from gpumemd.units import GIB, MIB
+from harness import GPUMEMD, gpumemd, wait_for
+
+RUN = [*GPUMEMD, "run"]
+ADD_POOL = "import gpumemd; gpumemd.register().add_pool('arena', lambda: (8, 5))"
+
+
+@pytest.fixture
+def bare_python(scratch):
+    """An environment in which gpumemd is not installed, and cannot be imported from the working directory."""
+    venv.create(scratch / "bare", symlinks=True)
+    wrapper = scratch / "python"
+    wrapper.write_text(f'#!/bin/sh\ncd / && exec {scratch}/bare/bin/python "$@"')
+    wrapper.chmod(0o755)
+    assert subprocess.run([wrapper, "-c", "import gpumemd"], capture_output=True).returncode == 1
+    return str(wrapper)
+
+
+def test_input_output_and_status_pass_through():
+    result = gpumemd("run", "--", "sh", "-c", "cat; echo oops >&2; exit 3", input="hello")
+    assert (result.returncode, result.stdout) == (3, "hello")
+    assert result.stderr.startswith("oops\ngpumemd: exit status 3")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_reaches_the_command_and_its_death_is_ours(number, job):
+    worker = job(prefix=RUN)
+    worker.process.send_signal(number)
+    assert worker.process.wait(30) == -number
+
+
+def test_ctrl_c_reaches_the_command_once():
+    code = (
+        "import signal, time; hits = []; signal.signal(2, lambda *_: hits.append(1)); print(flush=True)\n"
+        "while not hits: time.sleep(0.01)\n"
+        "time.sleep(0.5); raise SystemExit(40 + len(hits))"
+    )
+    terminal, device = pty.openpty()
+    command = ["setsid", "--ctty", "--wait", *RUN, sys.executable, "-c", code]
+    with subprocess.Popen(command, stdin=device, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        os.write(terminal, b"\x03")
+        assert process.wait(30) == 41
+    os.close(terminal)
+    os.close(device)
+
+
+def test_the_command_gets_the_signals_that_it_would_have_had():
+    show = ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]
+    under_run, alone = gpumemd("run", *show).stdout, subprocess.check_output(show, text=True)
+    for mask, plain in zip(under_run.split()[1::2], alone.split()[1::2], strict=True):
+        assert int(mask, 16) & 0x7FFFFFFF == int(plain, 16) & 0x7FFFFFFF  # The next two are glibc's own.
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["no-such-program"], 127, "No such file"),
+        (["/etc/passwd"], 126, "Permission denied"),
+        (["--json", "/nonexistent/report", "echo", "ran"], 2, "cannot write"),
+        ([], 2, "COMMAND"),
+    ],
+)
+def test_what_cannot_run_gets_one_line(arguments, status, cause):
+    result = gpumemd("run", *arguments)
+    [line] = result.stderr.splitlines()
+    assert (result.returncode, result.stdout, cause in line) == (status, "", True)
+
+
+def test_the_report_covers_the_whole_tree_with_no_daemon(node, gpu, job, scratch, capfd):
+    gpu.hold(node.start_process("stranger"), 20 * GIB)
+    child = f"{ADD_POOL}; held = b'x' * {100 * MIB}; import os; print(os.getpid(), flush=True); input()"
+    worker = job(
+        f"""
+        import os, subprocess, sys, time
+        held = b'x' * {100 * MIB}
+        orphaning = ["sh", "-c", 'exec 3<&0; "$@" <&3 &', "-", sys.executable, "-c", {child!r}]
+        shell = subprocess.Popen(orphaning, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        print(os.getpid(), int(shell.stdout.readline()))
+        """,
+        prefix=[*RUN, "--json", scratch / "report"],
+    )
+    parent, orphan = map(int, worker.output.split())
+    gpu.hold(parent, GIB)
+    gpu.hold(orphan, 2 * GIB)
+    worker.do("time.sleep(0.5); shell.communicate(b'\\n')")
+    assert worker.finish() == 0
+    report = json.loads((scratch / "report").read_text())
+    assert (report["peak_gpu_bytes"], report["gpus"][0]["device_peak_bytes"]) == (3 * GIB, 23 * GIB)
+    assert 200 * MIB < report["peak_host_bytes"] < 300 * MIB
+    largest = report["processes"][0]
+    assert (largest["pid"], largest["peak_gpu_bytes"], largest["pools"][0]["peak_used_bytes"]) == (
+        orphan,
+        2 * GIB,
+        5,
+    )
+    text = capfd.readouterr().err
+    assert "peak GPU memory   3.0 GiB" in text
+    assert "pool arena on the host: peak 5 B live, 8 B reserved" in text
+
+
+def test_the_agent_is_injected_and_an_existing_sitecustomize_still_runs(daemon, bare_python, job, scratch):
+    (scratch / "site").mkdir()
+    (scratch / "site" / "sitecustomize.py").write_text("marker = 'theirs'")
+    worker = job(
+        "import sitecustomize, sys; sys.modules['gpumemd.agent']._client.add_pool('arena', lambda: (8, 5))",
+        prefix=[*RUN, "--name", "injected"],
+        python=bare_python,
+        env={"PYTHONPATH": str(scratch / "site")},
+    )
+    daemon.wait_for_metric("pool_used_bytes", 5, client="injected")
+    assert worker.value("sitecustomize.marker") == "theirs"
+    assert not worker.value("bool(__import__('importlib.util').util.find_spec('fastapi'))")
+
+
+def test_variables_alone_inject_it_and_a_process_without_pools_stays_unseen(
+    daemon, bare_python, job, scratch
+):
+    name, _, value = gpumemd("inject", scratch / "copy").stdout.strip().partition("=")
+    assert value.startswith(str(scratch / "copy"))
+    job(python=bare_python, env={name: value})
+    worker = job(ADD_POOL, python=bare_python, env={name: value})
+    daemon.wait_for_metric("pool_used_bytes", 5)
+    assert [client["pid"] for client in daemon.get("/v1/clients")] == [worker.pid]
+
+
+def test_a_child_forked_before_any_gpu_work_gets_an_agent_of_its_own(daemon, job):
+    worker = job(prefix=RUN)
+    child = worker.do("""
+        import gpumemd.agent, os
+        hold, release = os.pipe()
+        if not (child := os.fork()):
+            gpumemd.agent._client.add_pool("arena", lambda: (8, 5))
+            os.close(release); os.read(hold, 1); os._exit(0)
+        print(child)
+    """)
+    assert wait_for(lambda: daemon.get("/v1/clients"))[0]["pid"] == int(child)
