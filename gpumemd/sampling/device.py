@@ -17,6 +17,7 @@ class Device:
     def __init__(self, driver: Driver, index: int) -> None:
         self.api = api = driver.api
         self.index = index
+        self._process_utilization = driver.process_utilization
         self.handle = api.nvmlDeviceGetHandleByIndex(index)
         self.uuid: str = api.nvmlDeviceGetUUID(self.handle)
         self._instances: list[tuple[str, Any, bool]] = []
@@ -92,7 +93,7 @@ class Device:
 
     def _utilization_samples(self, since_microseconds: int) -> Any:
         try:
-            return self.api.nvmlDeviceGetProcessUtilization(self.handle, since_microseconds)
+            return self._process_utilization(self.handle, since_microseconds)
         except pynvml.NVMLError as error:
             if error.value != pynvml.NVML_ERROR_NOT_FOUND:
                 raise

@@ -1,6 +1,7 @@
 """The way into NVML: starting it, and telling a value that is missing from a GPU that is."""
 
 import contextlib
+import ctypes
 import os
 import resource
 from collections.abc import Callable
@@ -15,6 +16,7 @@ T = TypeVar("T")
 
 # Starting NVML maps memory in proportion to this limit: tens of GiB near 2^30.
 _MOST_OPEN_FILES = 8192
+_UTILIZATION_SAMPLES = 512
 
 _NOT_OFFERED = {
     pynvml.NVML_ERROR_NOT_SUPPORTED,
@@ -60,6 +62,19 @@ def if_offered(call: Callable[..., T], *args: object) -> T | None:
     return None
 
 
+def _process_utilization(handle: object, since_microseconds: int) -> Any:
+    """As pynvml's, which first asks for the size and so pays twice for a sample's costliest call."""
+    samples = (pynvml.c_nvmlProcessUtilizationSample_t * _UTILIZATION_SAMPLES)()
+    count, since = ctypes.c_uint(len(samples)), ctypes.c_ulonglong(since_microseconds)
+    call = pynvml._nvmlGetFunctionPointer("nvmlDeviceGetProcessUtilization")
+    status = call(handle, samples, ctypes.byref(count), since)
+    if status == pynvml.NVML_ERROR_INSUFFICIENT_SIZE:
+        return pynvml.nvmlDeviceGetProcessUtilization(handle, since_microseconds)
+    if status != pynvml.NVML_SUCCESS:
+        raise pynvml.NVMLError(status)
+    return samples[: count.value]
+
+
 class Driver:
     """A started NVML. `api` is pynvml, or the simulator that stands in for it."""
 
@@ -67,10 +82,12 @@ class Driver:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, _MOST_OPEN_FILES), hard))
         self.api: Any = pynvml
+        self.process_utilization: Callable[[Any, int], Any] = _process_utilization
         if directory := os.environ.get(SIMULATOR_VARIABLE):
             from gpumemd.simulator.nvml import SimulatedNvml
 
             self.api = SimulatedNvml(directory)
+            self.process_utilization = self.api.nvmlDeviceGetProcessUtilization
         try:
             self.api.nvmlInit()
             self.gpu_count: int = self.api.nvmlDeviceGetCount()

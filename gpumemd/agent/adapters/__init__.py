@@ -53,7 +53,7 @@ def _readers() -> Iterator[tuple[str, Iterable[PoolReading]]]:
         cuda.relax_this_thread()
     if torch := sys.modules.get("torch"):
         yield "PyTorch", pytorch.read(torch, cuda)
-        yield "PyTorch's pinned memory", pytorch.read_pinned(torch, cuda)
+        yield "PyTorch's pinned memory", pytorch.read_pinned(torch)
     if cuda:
         for name, read in _NEED_THE_DRIVER.items():
             if module := sys.modules.get(name):

@@ -38,18 +38,19 @@ def read(torch: Any, cuda: LibCuda | None) -> Iterator[PoolReading]:
         )
 
 
-def read_pinned(torch: Any, cuda: LibCuda | None) -> Iterator[PoolReading]:
+def read_pinned(torch: Any) -> Iterator[PoolReading]:
     if not torch.cuda.is_initialized():
         return
     stats = torch.cuda.host_memory_stats_as_nested_dict()
-    # PyTorch 2.9 renamed (reserved, allocated) to (allocated, active).
+    # What older releases call reserved and allocated, newer ones call allocated and active.
     names = (
         ("allocated_bytes", "active_bytes")
         if "active_bytes" in stats
         else ("reserved_bytes", "allocated_bytes")
     )
     reserved, used = (stats[name] for name in names)
-    yield PoolReading(f"{NAME}-pinned", None, reserved["current"], used["current"], used["peak"])
+    # Its peak is a sum of each block size's own peak, and so no true one.
+    yield PoolReading(f"{NAME}-pinned", None, reserved["current"], used["current"])
 
 
 def _uuid(torch: Any, device: int) -> str:
