@@ -1,0 +1,99 @@
+"""Lines and tables for a terminal.
+
+They are made of rich's segments, which are never read as markup, and which lay out a thousand rows in a
+fraction of the time that its tables take.
+"""
+
+import io
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.segment import Segment, SegmentLines
+from rich.style import Style
+
+from gpumemd.cli.text import printable
+
+Line = list[Segment]
+
+_GAP = 2
+_ROOMY_TEXT = 24  # Text that is longer is cut before a column is dropped for it.
+_SHORTEST_TEXT = 8
+_UNLIMITED = sys.maxsize
+
+
+def styled(text: str, style: str = "") -> Line:
+    """All text comes through here, so that no name can carry a terminal escape."""
+    return [Segment(text if text.isprintable() else printable(text), Style.parse(style) if style else None)]
+
+
+def paragraph(text: str, width: int, style: str = "", indent: int = 0) -> list[Line]:
+    lines = textwrap.wrap(printable(text), max(width - indent, 1), break_on_hyphens=False)
+    return [styled(" " * indent) + styled(line, style) for line in lines]
+
+
+class Column(NamedTuple):
+    """On a narrow terminal, columns are dropped by falling `expendable`, and then text columns are cut."""
+
+    title: str
+    is_text: bool = False
+    expendable: int = 0
+
+
+def table(columns: Sequence[Column], rows: Iterable[Sequence[Line]], width: int) -> list[Line]:
+    """The heading, and a line for each row."""
+    cells = [[styled(column.title, "bold") for column in columns], *rows]
+    natural = [max(Segment.get_line_length(row[i]) for row in cells) for i in range(len(columns))]
+    widths = _fit(columns, natural, width)
+    lines = []
+    for row in cells:
+        line: Line = []
+        for i, room in widths.items():
+            spare = room - Segment.get_line_length(row[i])
+            cell = row[i] if spare >= 0 else _cut(row[i], room)
+            before = 0 if columns[i].is_text else max(spare, 0)
+            line += [Segment(" " * before), *cell, Segment(" " * (max(spare, 0) - before + _GAP))]
+        lines.append(line[:-1])
+    return lines
+
+
+def _fit(columns: Sequence[Column], natural: Sequence[int], width: int) -> dict[int, int]:
+    """The width of each column that is kept, by its index."""
+    widths = dict(enumerate(natural))
+
+    def excess(cut_to: int = _UNLIMITED) -> int:
+        needs = (min(room, cut_to) if columns[i].is_text else room for i, room in widths.items())
+        return sum(need + _GAP for need in needs) - _GAP - width
+
+    for i in sorted(widths, key=lambda i: -columns[i].expendable):
+        if columns[i].expendable and excess(cut_to=_ROOMY_TEXT) > 0:
+            del widths[i]
+    for _ in range(excess()):
+        widest = max((i for i in widths if columns[i].is_text), key=widths.__getitem__, default=None)
+        if widest is not None and widths[widest] > _SHORTEST_TEXT:
+            widths[widest] -= 1
+    return widths
+
+
+def _cut(cell: Line, room: int) -> Line:
+    """In the middle, since names often differ only at their end: "Slurm…b 4243"."""
+    length, kept = Segment.get_line_length(cell), (room - 1) // 2
+    head, _, tail = Segment.divide(cell, [kept, length - (room - 1 - kept), length])
+    return [*head, Segment("…"), *tail]
+
+
+def open_console() -> Console:
+    assert isinstance(sys.stdout, io.TextIOWrapper)
+    sys.stdout.reconfigure(errors="replace")  # Not every locale has block characters.
+    return Console()
+
+
+def width_of(console: Console) -> int:
+    """Nothing is cut or wrapped for a pipe, so that `grep` finds whole names and sentences."""
+    return console.width if console.is_terminal else _UNLIMITED
+
+
+def show(console: Console, lines: Iterable[Line]) -> None:
+    console.print(SegmentLines(lines, new_lines=True), end="", crop=False)

@@ -1,0 +1,66 @@
+"""States of a node that all three views must show."""
+
+import pynvml
+
+from gpumemd.units import GIB
+from harness import pool, wait_for
+
+UNSEEN_GPU = "GPU-00000000-1111-2222-3333-444444444444"
+MARKUP = "<img src=x>[red]x[/]"
+ESCAPES = "\x1b]0;title\x07\x1b[2J"
+
+
+def start_job(node, script, slurm_job):
+    return node.start_process("python3", script, cgroup=f"/slurm/uid_0/job_{slurm_job}/step_0")
+
+
+def train(node, gpu, daemon):
+    """A job that holds 30 GiB after a peak of 50: 20 live, 8 cached and 2 outside its pool."""
+    pid = start_job(node, "train.py", 7)
+    for size in (50, 30):
+        gpu.hold(pid, size * GIB, busy=40)
+        daemon.wait_for_metric("process_gpu_memory_bytes", size * GIB, pid=pid)
+    pools = [
+        pool("pytorch", gpu.uuid, 28 * GIB, 20 * GIB),
+        pool("kv", gpu.uuid, 10 * GIB, 4 * GIB, within="pytorch"),
+        pool("staging", None, 3 * GIB, 1 * GIB),
+    ]
+    daemon.put("trainer", pid=pid, pools=pools)
+    daemon.next_sample()
+    return pid
+
+
+def add_unusual_gpus(node):
+    """GPU 0 has two MIG instances, GPU 1 is unified, and GPU 2 does not know its process's size."""
+    split, unified, vague = node.add_gpu(), node.add_gpu(), node.add_gpu()
+    split.add_mig_instance(10 * GIB)
+    split.add_mig_instance(40 * GIB).hold(start_job(node, "sliced.py", 1), 6 * GIB)
+    unified.fail(pynvml.NVML_ERROR_NOT_SUPPORTED, "GetMemoryInfo")
+    unified.hold(start_job(node, "shared.py", 2), 5 * GIB)
+    vague.hold(start_job(node, "vague.py", 3), None)
+
+
+def crowd_out(node, gpu, daemon, script="sweep.py", name="finetune"):
+    """A neighbour takes the room that a job then asks for. Returns the incident."""
+    victim, neighbor = start_job(node, "finetune.py", 4242), start_job(node, script, 4243)
+    gpu.hold(victim, 20 * GIB)
+    daemon.wait_for_metric("process_gpu_memory_bytes", 20 * GIB, pid=victim)
+    gpu.hold(neighbor, 59 * GIB)
+    daemon.wait_for_metric("process_gpu_memory_bytes", 59 * GIB, pid=neighbor)
+    failure = {"gpu": gpu.uuid, "requested_bytes": 2 * GIB}
+    pools = [pool("pytorch", gpu.uuid, 19 * GIB, 18 * GIB)]
+    daemon.put("victim", name=name, pid=victim, pools=pools, ooms=[failure])
+    return wait_for(lambda: daemon.get("/v1/incidents", pid=victim))[0]
+
+
+def raise_xids(gpu, daemon, codes):
+    for count, code in enumerate(codes, len(daemon.get("/v1/incidents")) + 1):
+        gpu.raise_xid(code)
+        wait_for(lambda count=count: len(daemon.get("/v1/incidents")) == count)
+
+
+def serve_without_store(serve, scratch):
+    (scratch / "file").touch()
+    daemon = serve("--state-dir", scratch / "file" / "state")
+    wait_for(lambda: not daemon.get("/v1/snapshot")["store_up"])
+    return daemon
