@@ -1,0 +1,34 @@
+// Figures and names as text. What is not known is a dash, never 0.
+
+export const UNKNOWN = "–";
+
+const UNITS = ["KiB", "MiB", "GiB", "TiB", "PiB"];
+const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
+const DAY = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
+
+export function bytes(size) {
+  if (size == null) return UNKNOWN;
+  if (size < 1024) return `${size} B`;
+  for (const unit of UNITS) {
+    size /= 1024;
+    if (size < 1023.95 || unit === UNITS.at(-1)) return `${size.toFixed(1)} ${unit}`;
+  }
+}
+
+export const percent = (ratio) => (ratio == null ? UNKNOWN : `${Math.round(100 * ratio)}%`);
+export const clock = (seconds) => CLOCK.format(seconds * 1000);
+export const dayAndClock = (seconds) => `${DAY.format(seconds * 1000)}, ${clock(seconds)}`;
+export const duration = (seconds) => (seconds % 60 ? `${seconds} s` : `${seconds / 60} min`);
+export const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+export const dotted = (...parts) => parts.filter(Boolean).join(" · ");
+
+export function ownerName(owner = {}) {
+  if (owner.pod) return `pod ${[owner.namespace, owner.pod].filter(Boolean).join("/")}`;
+  if (owner.slurm_job) return `Slurm job ${owner.slurm_job}`;
+  if (owner.container_id) return `container ${owner.container_id.slice(0, 12)}`;
+  return owner.user && `user ${owner.user}`;
+}
+
+export const poolName = (name, within) => (within ? `${name} in ${within}` : name);
+export const migPlace = (gpu, position) => `${gpu.gpu}:${position}`;
+export const shortUuid = (uuid) => uuid.slice(0, 12);

@@ -1,0 +1,72 @@
+// Says how far the figures on the page can be trusted.
+
+import { Refusal } from "./api.js";
+import { el, patch } from "./dom.js";
+import { bytes, clock, dotted } from "./format.js";
+
+const GRACE_SECONDS = 2;
+
+/** By the daemon's clock alone, since the browser's may be wrong. */
+function conditionOf(snapshot, failure) {
+  if (failure) {
+    const what =
+      failure instanceof Refusal
+        ? `The daemon's address answers: ${failure.message}.`
+        : "The daemon does not answer.";
+    const since = snapshot ? ` These figures are from ${clock(snapshot.time)}.` : "";
+    return { badge: "Unreachable", look: "bad", isStale: true, text: `${what}${since} Trying again.` };
+  }
+  if (snapshot.note) return { badge: "NVML down", look: "bad", text: `NVML is down: ${snapshot.note}` };
+  if (!snapshot.sampled_at)
+    return { badge: "Starting", look: "warn", text: "The first sample is still being taken." };
+  const age = snapshot.time - snapshot.sampled_at;
+  if (age > snapshot.interval_seconds + GRACE_SECONDS) {
+    return {
+      badge: "Stale",
+      look: "warn",
+      isStale: true,
+      text: `The last sample is ${Math.round(age)} s old.`,
+    };
+  }
+  const down = snapshot.gpus.filter((gpu) => !gpu.up).map((gpu) => gpu.gpu);
+  if (down.length)
+    return { badge: "GPU down", look: "bad", text: `There are no figures from GPU ${down.join(", ")}.` };
+  if (!snapshot.gpus.length) return { badge: "No GPU", look: "warn", text: "The driver lists no GPU." };
+  return { badge: "Live", look: "good" };
+}
+
+function describeNode({ host, driver_version: driver, version }) {
+  return dotted(
+    `host memory ${bytes(host.available_bytes)} of ${bytes(host.capacity_bytes)} available`,
+    driver && `driver ${driver}`,
+    `version ${version}`,
+  );
+}
+
+/** `snapshot` is the last one that came, if any did. `failure` is why the latest did not. */
+export function showStatus(snapshot, failure) {
+  const { badge, look, text, isStale = false } = conditionOf(snapshot, failure);
+  document.body.classList.toggle("stale", isStale);
+  document.title = dotted(
+    look !== "good" && badge,
+    snapshot?.simulated && "Simulated",
+    "gpumemd",
+    location.host,
+  );
+  patch(document.getElementById("node"), snapshot && describeNode(snapshot));
+  patch(
+    document.getElementById("badges"),
+    snapshot?.simulated && el("span", { class: "chip simulated" }, "Simulated data"),
+    el("span", { class: `chip lamp ${look}` }, badge),
+  );
+  patch(
+    document.getElementById("notices"),
+    text && el("p", { class: `notice ${look}` }, text),
+    snapshot?.store_up === false &&
+      el(
+        "p",
+        { class: "notice warn" },
+        "The store is down: new incidents are in memory only, and older ones may be missing.",
+      ),
+  );
+}

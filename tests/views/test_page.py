@@ -1,0 +1,280 @@
+import re
+import shutil
+import signal
+from urllib.parse import parse_qs, urlsplit
+
+import pynvml
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from scenes import (
+    MARKUP,
+    UNSEEN_GPU,
+    add_unusual_gpus,
+    crowd_out,
+    raise_xids,
+    serve_without_store,
+    start_job,
+    train,
+)
+
+from gpumemd.units import GIB, MIB
+from harness import TOKEN, pool
+
+pytestmark = [pytest.mark.chromium, pytest.mark.xdist_group("chromium")]
+
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+UNKNOWN = "\N{EN DASH}"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+
+
+@pytest.fixture
+def page(browser):
+    """It must raise no error, and try nothing that its content security policy forbids."""
+    problems = []
+    with browser.new_page() as page:
+        page.on("pageerror", lambda error: problems.append(error.stack))
+        page.on("console", lambda line: "Failed to load" in line.text or problems.append(line.text))
+        yield page
+    assert problems == []
+
+
+def cells(page, text):
+    return page.locator("tr:visible", has_text=text).locator("td")
+
+
+def share_of_bar(page, part):
+    bar, piece = (page.locator(selector).bounding_box() for selector in (".bar", f".bar .{part}"))
+    return pytest.approx(piece["width"] / bar["width"], abs=0.005)
+
+
+def test_shows_the_ledger_of_a_gpu_its_process_and_its_pools(node, gpu, daemon, page):
+    pid = train(node, gpu, daemon)
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
+    page.goto(daemon.url)
+
+    expect(page.locator("#badges .chip")).to_have_text(["Simulated data", "Live"])
+    figures = ["480.0 MiB", "20.0 GiB", "8.0 GiB", "2.0 GiB", "0 B", "49.5 GiB"]
+    expect(page.locator(".ledger dd")).to_have_text(figures)
+    assert [share_of_bar(page, part) for part in ("live", "cached", "other")] == [20 / 80, 8 / 80, 2 / 80]
+    sizes = ["30.0 GiB", "20.0 GiB", "8.0 GiB", "2.0 GiB", "50.0 GiB"]
+    expect(cells(page, "train.py")).to_have_text(
+        ["train.py", str(pid), "Slurm job 7", "0", *sizes, "40%", "1.0 GiB"]
+    )
+    expect(page.locator("tbody", has_text="train.py").locator(".pool .text")).to_have_text(
+        ["pytorch", "kv in pytorch"]
+    )
+    expect(cells(page, "trainer")).to_contain_text(["trainer", "host", UNKNOWN, "1.0 GiB", "2.0 GiB"])
+    expect(page.locator(".summit")).to_have_text("peak 50.0 GiB")
+    assert all(url.startswith(daemon.url) for url in requested)
+
+
+def test_the_timeline_keeps_old_peaks_while_it_fetches_only_new_seconds(node, gpu, daemon, page):
+    pid = train(node, gpu, daemon)
+    queries = []
+    page.on("request", lambda r: "v1/history" in r.url and queries.append(parse_qs(urlsplit(r.url).query)))
+    page.goto(daemon.url)
+    expect(page.locator(".summit")).to_have_text("peak 50.0 GiB")
+    node.end_process(pid)
+    gpu.hold(start_job(node, "next.py", 8), 10 * GIB)
+
+    def until_the_peak_is_no_longer_sent(response):
+        return "v1/history" in response.url and "train.py" not in response.text()
+
+    for _ in range(2):  # The second shows that the first was drawn.
+        page.wait_for_event("response", until_the_peak_is_no_longer_sent)
+    expect(page.locator("figcaption bdi")).to_have_text(["train.py", "next.py"])
+    expect(page.locator(".summit")).to_have_text("peak 50.0 GiB")
+    assert queries[0] == {"seconds": ["300"], "pools": ["false"]}
+
+    plot = page.locator(".plot")
+    plot.hover(position={"x": plot.bounding_box()["width"] - 2, "y": 50})
+    expect(page.get_by_role("tooltip")).to_contain_text(re.compile(r"next\.py\d+10\.0 GiB"))
+    with page.expect_request(re.compile("seconds=900")):
+        page.get_by_role("button", name="15 min").click()
+
+
+def test_a_peak_of_one_second_survives_in_a_long_timeline(daemon, page):
+    page.goto(daemon.url)
+    peaks = page.evaluate("""async () => {
+        const { Timeline } = await import("./static/timeline.js");
+        return [0, 400, 401, 402, 899].map((at) => {
+            const total = { start: 1000, bytes: Array(900).fill(1).with(at, 77) };
+            const timeline = new Timeline();
+            timeline.draw({ layers: [], total, first: 1000, last: 1899 });
+            return timeline.element.querySelector(".summit").textContent;
+        });
+    }""")
+    assert peaks == ["peak 77 B"] * 5
+
+
+def test_sorts_filters_and_folds_many_processes(node, gpu, daemon, page):
+    for i in range(1, 61):
+        gpu.hold(start_job(node, f"rank-{i}.py", i), i * MIB)
+    daemon.put("sizeless", pools=[pool("arena")])
+    page.goto(daemon.url)
+    names = page.locator(".process td:first-child")
+    expect(names).to_have_text([f"rank-{i}.py" for i in range(60, 10, -1)])
+    expect(page.locator("figcaption bdi")).to_have_text([*(f"rank-{i}.py" for i in range(54, 61)), "53 more"])
+
+    page.get_by_role("button", name="Show all 61").click()
+    page.get_by_role("button", name="Memory").click()
+    expect(names).to_have_text([*(f"rank-{i}.py" for i in range(1, 61)), "sizeless"])
+    for _ in range(2):
+        page.get_by_role("button", name="Process").click()
+    expect(names.first).to_have_text("sizeless")
+    expect(names.nth(1)).to_have_text("rank-60.py")
+
+    page.get_by_role("searchbox").fill("ARENA")
+    expect(names).to_have_text(["sizeless"])
+
+
+def test_a_refresh_keeps_focus_and_selected_text(node, gpu, daemon, page):
+    pid = train(node, gpu, daemon)
+    page.goto(daemon.url)
+    page.get_by_role("button", name="Peak").focus()
+    cells(page, "train.py").nth(1).evaluate("cell => getSelection().selectAllChildren(cell)")
+    gpu.hold(pid, 31 * GIB)
+    expect(cells(page, "train.py").nth(4)).to_have_text("31.0 GiB")
+    assert page.evaluate("getSelection().toString()") == str(pid)
+    expect(page.get_by_role("button", name="Peak")).to_be_focused()
+
+
+def test_shows_what_is_not_known_as_a_dash(node, serve, page):
+    add_unusual_gpus(node)
+    daemon = serve()
+    daemon.put("sidecar", pools=[pool("arena", UNSEEN_GPU, 2 * GIB, GIB)])
+    page.goto(daemon.url)
+
+    expect(page.locator(".mig")).to_contain_text(["0 B of 10.0 GiB", "6.0 GiB of 40.0 GiB"])
+    expect(cells(page, "sliced.py").nth(3)).to_have_text("0:1")
+    unified = page.locator(".gpu").nth(1)
+    expect(unified.locator(".usage")).to_contain_text("5.0 GiB used of the host's")
+    expect(unified.locator(".ledger dd")).to_have_text([*[UNKNOWN] * 3, "5.0 GiB", *[UNKNOWN] * 2])
+    expect(unified.locator(".summit")).to_have_text("peak 5.0 GiB")
+    expect(cells(page, "vague.py").nth(4)).to_have_text(UNKNOWN)
+    expect(cells(page, "sidecar")).to_contain_text([UNSEEN_GPU[:12], UNKNOWN, "1.0 GiB", "1.0 GiB"])
+
+
+def test_an_incident_has_its_own_link_timeline_and_table(node, gpu, daemon, page):
+    incident = crowd_out(node, gpu, daemon)
+    raise_xids(gpu, daemon, range(31, 36))
+    page.goto(daemon.url)
+    expect(page.locator("a.incident")).to_have_count(5)
+    page.get_by_role("button", name="Show older ones").click()
+    page.get_by_role("link", name=incident["verdict"]).click()
+    assert page.url == f"{daemon.url}/#incident/{incident['id']}"
+
+    page.reload()
+    view = page.locator("#incident")
+    expect(view.locator("h1")).to_have_text(incident["verdict"])
+    expect(view.locator("header .chip")).to_have_text(
+        ["Out of memory", "GPU 0", "A neighbour grew", "Simulated"]
+    )
+    expect(view.locator(".summit")).to_have_text(["peak 79.0 GiB", "peak 19.0 GiB"])
+    expect(view.locator("figcaption bdi")).to_have_text(["finetune.py", "sweep.py", "live", "cached"])
+    expect(cells(page, "culprit")).to_contain_text(["sweep.py", "Slurm job 4243", "59.0 GiB", UNKNOWN])
+    expect(cells(page, "failed")).to_contain_text(["finetune", "20.0 GiB", "18.0 GiB", "1.0 GiB"])
+
+    page.get_by_role("link", name="Incidents", exact=True).click()
+    expect(page.locator("a.incident").first).to_be_in_viewport()
+    page.get_by_role("link", name="Xid 35").click()
+    expect(view.locator("h1")).to_have_text("GPU 0 reported Xid 35.")
+    page.goto(f"{daemon.url}/#incident/ffffffff")
+    expect(view).to_contain_text("there is no incident 'ffffffff'")
+
+
+def test_names_stay_text_and_fit_a_phone(node, gpu, daemon, page):
+    script = "<img src=x>" + "w" * 60
+    crowd_out(node, gpu, daemon, script=script, name=MARKUP)
+    daemon.put("hostile", pools=[pool(MARKUP)])
+    page.set_viewport_size({"width": 360, "height": 800})
+    page.goto(daemon.url)
+
+    def check(view):
+        expect(view.locator("figcaption").first).to_contain_text("<img src=x>")
+        expect(view.locator("table")).to_contain_text(MARKUP)
+        assert view.locator("img").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+    check(page.locator("#overview"))
+    page.get_by_role("link", name=MARKUP).click()
+    check(page.locator("#incident"))
+
+
+def test_follows_the_colour_scheme(daemon, page):
+    page.goto(daemon.url)
+
+    def brightness(scheme):
+        page.emulate_media(color_scheme=scheme)
+        colours = page.evaluate(
+            "['backgroundColor', 'color'].map(each => getComputedStyle(document.body)[each])"
+        )
+        return [sum(map(int, re.findall(r"\d+", colour))) > 3 * 128 for colour in colours]
+
+    assert (brightness("light"), brightness("dark")) == ([True, False], [False, True])
+
+
+def test_tells_of_each_thing_that_is_down(node, gpu, serve, scratch, page):
+    daemon = serve_without_store(serve, scratch)
+    page.goto(daemon.url)
+    notices, lamp = page.get_by_role("status"), page.locator(".lamp")
+    expect(notices).to_contain_text("The store is down")
+
+    gpu.fail(pynvml.NVML_ERROR_GPU_IS_LOST)
+    expect(lamp).to_have_text("GPU down")
+    expect(page.locator(".gpu .notice")).to_contain_text("No figures")
+    expect(page.locator(".ledger")).to_have_count(0)
+
+    daemon.stop(signal.SIGKILL)
+    expect(lamp).to_have_text("Unreachable")
+    expect(notices).to_contain_text("These figures are from")
+    expect(page.locator(".sampled").first).to_have_css("filter", "grayscale(1)")
+
+    node.driver_fault = pynvml.NVML_ERROR_DRIVER_NOT_LOADED
+    node.save()
+    serve("--listen", daemon.url.removeprefix("http://"))
+    expect(lamp).to_have_text("NVML down")
+    expect(notices).not_to_contain_text("The store is down")
+    expect(page.locator(".gpu")).to_have_count(0)
+
+
+def test_tells_when_the_last_sample_is_old(daemon, page):
+    snapshot = daemon.get("/v1/snapshot")
+    snapshot["sampled_at"] = snapshot["time"] - 9
+    page.route("**/v1/snapshot*", lambda route: route.fulfill(json=snapshot))
+    page.goto(daemon.url)
+    expect(page.locator(".lamp")).to_have_text("Stale")
+    expect(page.get_by_role("status")).to_have_text("The last sample is 9 s old.")
+
+
+def test_works_under_a_prefix(daemon, page):
+    def forward(route):
+        _, prefix, path = route.request.url.partition("/node7/")
+        answer = daemon.http.get(f"/{path}" if prefix else "/nowhere")
+        route.fulfill(
+            status=answer.status_code, content_type=answer.headers["content-type"], body=answer.content
+        )
+
+    page.route("**/*", forward)
+    page.goto(f"{daemon.url}/node7/")
+    expect(page.locator(".plot")).to_have_css("height", "104px")
+
+
+def test_takes_the_token_as_a_password(gpu, serve, page):
+    daemon = serve("--token-for-reads")
+    page.goto(daemon.url.replace("://", f"://anyone:{TOKEN}@"))
+    expect(page.locator(".plot")).to_be_visible()
