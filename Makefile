@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run demo test test-deploy lint generated bench
+.PHONY: run demo test test-deploy soak lint generated bench
 
 run: .venv/.has-core  ## Serve this machine's GPUs at http://127.0.0.1:9478
 	$(BIN)/gpumemd serve $(ARGS)
@@ -14,6 +14,9 @@ test: .venv/.has-test
 
 test-deploy: .venv/.has-test .venv/.has-deploy  ## Needs the tools that .ci/install-deploy-tools installs
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest tests/deploy $(ARGS)
+
+soak: .venv/.has-test
+	SOAK_SECONDS=1800 SOAK_KILLS=50 $(BIN)/pytest --capture no tests/soak
 
 lint: .venv/.has-lint .venv/.has-cuda
 	$(BIN)/ruff check .
