@@ -1,8 +1,8 @@
 """A job's client: one background thread that reads its pools and reports them."""
 
 import contextlib
-import logging
 import select
+import signal
 import socket
 import sys
 import threading
@@ -16,8 +16,6 @@ from gpumemd.agent.link import Json, Link, links_to_runs
 from gpumemd.agent.pools import PoolReading, checked_size, checked_uuid, clean_name
 from gpumemd.protocol import MOST_OOMS, MOST_POOLS
 from gpumemd.ratelimit import RateLimit
-
-log = logging.getLogger("gpumemd")
 
 INTERVAL_SECONDS = 1.0
 _LONGEST_WAIT_SECONDS = 0.05  # The job waits no longer than this for a fresh reading of its pools.
@@ -46,9 +44,9 @@ class Client:
             self._alarm = socket.socketpair()
             for end in self._alarm:
                 end.setblocking(False)
-            self._thread.start()
+            _start_without_signals(self._thread)
         except (OSError, RuntimeError) as error:
-            log.warning("gpumemd cannot report this process's pools: %s", error)
+            self._complain("cannot report this process's pools", error)
             self.disown()
 
     def __enter__(self) -> "Client":
@@ -158,8 +156,10 @@ class Client:
 
     def _complain(self, subject: str, error: object) -> None:
         if subject not in self._complaints and len(self._complaints) < 100:
+            import logging  # Here, as it would add a third to the start of each injected process.
+
             self._complaints.add(subject)
-            log.warning("gpumemd: %s: %s", subject, error)
+            logging.getLogger("gpumemd").warning("gpumemd: %s: %s", subject, error)
 
     # The agent's thread.
 
@@ -256,6 +256,15 @@ class Client:
                     link.send(state, events | {"ooms": ooms} if ooms else events)
         finally:
             self._sending.release()
+
+
+def _start_without_signals(thread: threading.Thread) -> None:
+    """A signal that the job blocks, to wait for it, would otherwise land on this thread and kill the job."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        thread.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _merge(ooms: list[Json]) -> list[Json]:

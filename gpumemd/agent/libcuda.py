@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-import uuid
 from typing import Any
 
 _RELAXED_CAPTURE = 2
@@ -42,7 +41,8 @@ class LibCuda:
     def _uuid(self, device: int) -> str:
         raw = ctypes.create_string_buffer(16)
         self._call("cuDeviceGetUuid_v2", raw, device)
-        return f"GPU-{uuid.UUID(bytes=raw.raw)}"
+        digits = raw.raw.hex()
+        return f"GPU-{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
 
     def default_pool(self, device: int) -> int | None:
         pool = ctypes.c_void_p()

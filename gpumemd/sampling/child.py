@@ -3,6 +3,7 @@
 NVML's calls can block, hang for good or crash, and a loaded library cannot follow a driver upgrade.
 """
 
+import contextlib
 import os
 import pickle
 import select
@@ -12,8 +13,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
 
 PROCESS_NAME = "gpumemd-sampler"
 HEADER_BYTES = 4
@@ -74,13 +75,15 @@ class Channel:
         return bool(select.select([self.connection], (), (), max(seconds, 0))[0])
 
 
-def connect_to_parent() -> Channel:
-    """Called first in the child. From here on it cannot outlive its parent by more than the grace period."""
+def work_for_parent(work: Callable[[Channel], None]) -> NoReturn:
+    """A child's whole life. It cannot outlive its parent by more than the grace period."""
     with open("/proc/self/comm", "w") as name:
         name.write(PROCESS_NAME)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     threading.Thread(target=_leave_with_parent, args=(os.getppid(),), daemon=True).start()
-    return Channel(socket.socket(fileno=0))
+    with contextlib.suppress(EOFError, ConnectionError):
+        work(Channel(socket.socket(fileno=0)))
+    os._exit(0)  # The parent is waiting, and there is nothing to tidy.
 
 
 def _leave_with_parent(parent: int) -> None:

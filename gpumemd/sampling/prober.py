@@ -3,7 +3,7 @@
 import contextlib
 import time
 
-from gpumemd.sampling.child import connect_to_parent
+from gpumemd.sampling.child import Channel, work_for_parent
 from gpumemd.sampling.gpus import Gpus
 from gpumemd.sampling.peaks import GpuUsage, ProcessUsage
 from gpumemd.sampling.readings import total
@@ -47,13 +47,12 @@ class Prober:
         return GpuUsage(device.index, device.uuid, sizes[pid], ratios.get(pid))
 
 
-def main() -> None:
-    channel = connect_to_parent()
-    with contextlib.suppress(EOFError, ConnectionError), contextlib.closing(Gpus()) as gpus:
+def main(channel: Channel) -> None:
+    with contextlib.closing(Gpus()) as gpus:
         prober = Prober(gpus)
         while True:
             channel.send(prober.usage(channel.receive()))
 
 
 if __name__ == "__main__":
-    main()
+    work_for_parent(main)

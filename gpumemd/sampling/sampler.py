@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from gpumemd.sampling.child import Channel, connect_to_parent
+from gpumemd.sampling.child import Channel, work_for_parent
 from gpumemd.sampling.device import Device
 from gpumemd.sampling.nvml import Driver, DriverError, GpuError
 from gpumemd.sampling.pulse import Pulse
@@ -130,12 +130,11 @@ class Sampler:
             if gpu.is_due(COSTLY_SECONDS):
                 self._attempt(gpu, lambda gpu: gpu.sensors.refresh_costly())
                 yield True
+        self._mark_look(time.monotonic())
         readings = []
         for gpu in self._gpus:
             readings.append((gpu, self._attempt(gpu, self._read)))
             yield True
-        if not self._assignment.watch_interval:
-            self._mark_look(time.monotonic())
         self._flush()
         live = [reading for gpu, reading in readings if reading and gpu in self._gpus]
         self._send(Sample(live, self._last_look, self._longest_gap))
@@ -195,21 +194,14 @@ class Sampler:
         self._channel.send(message)
 
 
-def main() -> None:
-    channel = connect_to_parent()
-    with contextlib.suppress(EOFError, ConnectionError):
-        assignment, pulse_descriptor = channel.receive()
-        pulse = Pulse(pulse_descriptor)
-        try:
-            driver = Driver()
-        except DriverError as error:
-            channel.send(error.failure)
-            return
-        try:
-            Sampler(driver, assignment, channel, pulse).run()
-        finally:
-            driver.close()
+def main(channel: Channel) -> None:
+    assignment, pulse_descriptor = channel.receive()
+    try:
+        with contextlib.closing(Driver()) as driver:
+            Sampler(driver, assignment, channel, Pulse(pulse_descriptor)).run()
+    except DriverError as error:
+        channel.send(error.failure)
 
 
 if __name__ == "__main__":
-    main()
+    work_for_parent(main)

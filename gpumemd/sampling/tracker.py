@@ -6,7 +6,7 @@ It keeps the peaks itself, so it misses nothing while its parent holds the GIL a
 import contextlib
 import time
 
-from gpumemd.sampling.child import Channel, connect_to_parent
+from gpumemd.sampling.child import Channel, work_for_parent
 from gpumemd.sampling.gpus import Gpus
 from gpumemd.sampling.peaks import GpuPeak, Peaks, ProcessPeak, Watch
 from gpumemd.sampling.readings import Level, highest, total
@@ -90,11 +90,10 @@ class Tracker:
         )
 
 
-def main() -> None:
-    channel = connect_to_parent()
-    with contextlib.suppress(EOFError, ConnectionError), contextlib.closing(Gpus()) as gpus:
+def main(channel: Channel) -> None:
+    with contextlib.closing(Gpus()) as gpus:
         Tracker(gpus, channel.receive()).serve(channel)
 
 
 if __name__ == "__main__":
-    main()
+    work_for_parent(main)

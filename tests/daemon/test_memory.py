@@ -78,8 +78,9 @@ def test_a_workloads_peak_is_the_peak_of_its_sum_and_outlasts_it_by_a_window(nod
     daemon.wait_for_metric("gpu_memory_peak_bytes", 0)
 
 
-def test_the_watcher_can_be_switched_off_and_tells_how_long_it_was_blind(gpu, serve):
-    daemon = serve("--watch-interval", "0", "--interval", "500ms")
+@pytest.mark.parametrize("watch_interval", ["0", "1m"])
+def test_without_the_watcher_it_is_blind_between_samples_and_says_so(watch_interval, gpu, serve):
+    daemon = serve("--watch-interval", watch_interval, "--interval", "500ms")
     daemon.next_sample()
     assert daemon.scrape().value("watcher_longest_gap_seconds") > 0.4
 

@@ -85,7 +85,7 @@ def test_a_stopped_daemon_holds_the_job_up_nowhere(daemon, job):
     assert worker.finish() == 0
 
 
-def test_a_pool_that_fails_or_blocks_does_so_alone(daemon, job, capfd):
+def test_a_pool_that_fails_is_left_out_and_one_that_blocks_holds_no_job_up(daemon, job, capfd):
     worker = job(
         REGISTER + "for name, read in dict(a=lambda: 1 / 0, b=lambda: None, c=lambda: (1, 2)).items():\n"
         "    client.add_pool(name, read)"
@@ -97,6 +97,12 @@ def test_a_pool_that_fails_or_blocks_does_so_alone(daemon, job, capfd):
     daemon.wait_for_metric("oom_events_total", 2)
     assert worker.finish() == 0
     assert capfd.readouterr().err.count("pool 'a' is left out") == 1
+
+
+def test_a_job_can_still_block_a_signal_and_wait_for_it(job):
+    worker = job(REGISTER + "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})")
+    worker.process.terminate()
+    assert worker.value("signal.sigwait({signal.SIGTERM})") == signal.SIGTERM
 
 
 def test_an_ordinal_for_a_gpu_is_a_clear_error(job):

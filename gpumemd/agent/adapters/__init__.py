@@ -1,6 +1,6 @@
 """One small reader for each allocator. None imports its library: it looks for it in `sys.modules`."""
 
-import logging
+import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,8 +10,6 @@ from gpumemd.agent.adapters import cuda_pools, cupy, jax, pytorch, rmm
 from gpumemd.agent.failures import Failure
 from gpumemd.agent.libcuda import LibCuda
 from gpumemd.agent.pools import PoolReading
-
-log = logging.getLogger("gpumemd")
 
 _NEED_THE_DRIVER: dict[str, Callable[[Any, LibCuda], Iterable[PoolReading]]] = {
     "cupy": cupy.read,
@@ -33,11 +31,9 @@ class Adapters:
     def read(self) -> list[PoolReading]:
         """The pools that the job has used so far. An adapter that fails does so alone."""
         pools: list[PoolReading] = []
-        for name, reader in _readers():
-            try:
+        for reader in _readers():
+            with contextlib.suppress(Exception):  # Such as a library that is half imported, or on RMM.
                 pools += reader
-            except Exception:
-                log.debug("the adapter for %s failed", name, exc_info=True)
         pools = cuda_pools.without_doubles(pools)
         self._seen_in_use.update(pool.key for pool in pools if pool.reserved_bytes or pool.used_peak_bytes)
         # The two figures are read one after the other, while the job allocates.
@@ -48,14 +44,14 @@ class Adapters:
         ]
 
 
-def _readers() -> Iterator[tuple[str, Iterable[PoolReading]]]:
+def _readers() -> Iterator[Iterable[PoolReading]]:
     if cuda := libcuda.started():
         cuda.relax_this_thread()
     if torch := sys.modules.get("torch"):
-        yield "PyTorch", pytorch.read(torch, cuda)
-        yield "PyTorch's pinned memory", pytorch.read_pinned(torch)
+        yield pytorch.read(torch, cuda)
+        yield pytorch.read_pinned(torch)
     if cuda:
         for name, read in _NEED_THE_DRIVER.items():
             if module := sys.modules.get(name):
-                yield name, read(module, cuda)
-        yield "the default CUDA pool", cuda_pools.read_default(cuda)
+                yield read(module, cuda)
+        yield cuda_pools.read_default(cuda)
