@@ -1,0 +1,117 @@
+# These rest on gpu_* and workload_* series only, so they also work with `--max-pids 0`.
+# A server that preallocates its pool is nearly full and mostly cached by design, and must fire none of them.
+groups:
+  - name: gpumemd-memory
+    rules:
+      # The jump of a server's start leaves the 5 minute range long before `for` is over.
+      - alert: GpuMemoryNearlyFull
+        expr: |
+          max_over_time(gpumemd_gpu_memory_peak_bytes[5m])
+            / (gpumemd_gpu_memory_used_bytes + gpumemd_gpu_memory_free_bytes) > 0.95
+          and
+          max_over_time(gpumemd_gpu_memory_peak_bytes[5m]) - min_over_time(gpumemd_gpu_memory_used_bytes[5m])
+            > 0.01 * gpumemd_gpu_memory_capacity_bytes
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: GPU {{ $labels.gpu }} of {{ $labels.instance }} keeps peaking at {{ $value | humanizePercentage }} of its memory.
+          description: Find the workload that peaks on the node dashboard, and lower its batch size or move a neighbor.
+
+      # `for` is twice the range, so that only lasting growth counts, and one step or a model's loading does not.
+      - alert: GpuMemoryFillingUp
+        expr: |
+          predict_linear(gpumemd_gpu_memory_used_bytes[15m], 2 * 3600)
+            > gpumemd_gpu_memory_used_bytes + gpumemd_gpu_memory_free_bytes
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: GPU {{ $labels.gpu }} of {{ $labels.instance }} is on course to be full within two hours.
+          description: Find the workload that grows on the node dashboard, and checkpoint or restart it before it fails.
+
+      - alert: GpuOutOfMemory
+        expr: increase(gpumemd_oom_events_total[10m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: A job ran out of memory on {{ with $labels.gpu }}GPU {{ . }} of {{ end }}{{ $labels.instance }}.
+          description: Run `gpumemd incidents` there for the cause, and for who held the memory.
+
+      - alert: GpuMemoryHeldIdle
+        expr: |
+          gpumemd_workload_gpu_memory_bytes > 4 * 2^30
+          and
+          max_over_time(gpumemd_workload_gpu_utilization_ratio[10m]) == 0
+        for: 2h
+        labels:
+          severity: info
+        annotations:
+          summary: >-
+            {{ or $labels.pod $labels.slurm_job $labels.container_id $labels.user "A workload" }}
+            holds {{ $value | humanize1024 }}B of GPU {{ $labels.gpu }} of {{ $labels.instance }}, and has been idle for two hours.
+          description: Ask its owner to end it. It is often a forgotten notebook or a hung job.
+
+      - alert: GpuMemoryMostlyCached
+        expr: |
+          gpumemd_workload_pool_reserved_bytes - max_over_time(gpumemd_workload_pool_used_bytes[30m]) > 8 * 2^30
+          and
+          max_over_time(gpumemd_workload_pool_used_bytes[30m]) < 0.5 * gpumemd_workload_pool_reserved_bytes
+          and
+          avg_over_time(gpumemd_workload_gpu_utilization_ratio[30m]) < 0.1
+        for: 1h
+        labels:
+          severity: info
+        annotations:
+          summary: >-
+            {{ or $labels.pod $labels.slurm_job $labels.container_id $labels.user "A workload" }}
+            does little, and only caches {{ $value | humanize1024 }}B of GPU {{ $labels.gpu }} of {{ $labels.instance }}.
+          description: Free the cache with `gpumemd trim` if the job allows it, or ask its owner to.
+
+  - name: gpumemd-health
+    rules:
+      - alert: GpuDown
+        expr: gpumemd_gpu_up == 0 unless ignoring (gpu, uuid) gpumemd_nvml_up == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: GPU {{ $labels.gpu }} of {{ $labels.instance }} does not answer.
+          description: Look for an Xid in the kernel's log, then drain the node and reset the GPU or reboot.
+
+      # A sidecar without access to the GPU has no NVML, and is meant to run that way.
+      - alert: GpuDriverDown
+        expr: gpumemd_nvml_up{job!="gpumemd-sidecar"} == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: NVML cannot be started on {{ $labels.instance }}.
+          description: The daemon's log has the cause. After a driver upgrade, reload the kernel module or reboot.
+
+      - alert: GpuXidError
+        expr: increase(gpumemd_xid_events_total[10m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: GPU {{ $labels.gpu }} of {{ $labels.instance }} raised an Xid error.
+          description: Run `gpumemd incidents` there for the code, which tells a job's fault from the hardware's.
+
+      # It asks whether the timestamp moves, not how old it is, so a node's wrong clock does not fire it.
+      - alert: GpumemdSamplesStale
+        expr: changes(gpumemd_last_sample_timestamp_seconds[3m]) == 0 and gpumemd_nvml_up == 1
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: gpumemd on {{ $labels.instance }} answers, but takes no new samples.
+          description: Read the daemon's log. If nvidia-smi hangs too, the driver is stuck and the node needs a reboot.
+
+      - alert: GpumemdDown
+        expr: up{job="gpumemd"} == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: gpumemd on {{ $labels.instance }} cannot be scraped.
+          description: See the error on Prometheus's targets page, and check that the daemon runs and listens there.

@@ -1,0 +1,54 @@
+"""The PromQL that both dashboards share."""
+
+_OWNER_LABELS = '"namespace", "pod", "container", "slurm_job", "user", "container_id"'
+
+
+def by_workload(series: str, *labels: str) -> str:
+    """Sums by `workload`, which joins whichever labels the owner has, and by `labels`."""
+    named = f'label_join({series}, "workload", " ", {_OWNER_LABELS})'
+    return f"sum by ({', '.join((*labels, 'workload'))}) ({named})"
+
+
+class Scope:
+    """The series that a dashboard's variables select."""
+
+    def __init__(self, selector: str) -> None:
+        self.selector = selector
+
+    def __call__(self, metric: str) -> str:
+        return f"gpumemd_{metric}{{{self.selector}}}"
+
+    def highest(self, metric: str, over: str = "$__rate_interval") -> str:
+        """A graph's step would skip the peaks between its points."""
+        return f"max_over_time({self(metric)}[{over}])"
+
+    def events(self, metric: str, over: str = "$__rate_interval") -> str:
+        return f"round(increase({self(metric)}[{over}]))"
+
+    @property
+    def _pools(self) -> str:
+        """Pools larger than their workload, as with managed memory, say nothing of where its memory is."""
+        return f"({self('workload_pool_reserved_bytes')} <= {self('workload_gpu_memory_bytes')})"
+
+    @property
+    def live(self) -> str:
+        return f"{self('workload_pool_used_bytes')} and {self._pools}"
+
+    @property
+    def cached(self) -> str:
+        return f"{self._pools} - {self('workload_pool_used_bytes')}"
+
+    @property
+    def outside_pools(self) -> str:
+        held = self("workload_gpu_memory_bytes")
+        return f"({held} - {self._pools}) or {held}"
+
+    @property
+    def held_idle(self) -> str:
+        held, utilization = self("workload_gpu_memory_bytes"), "workload_gpu_utilization_ratio"
+        return f"{held} > 0 and {self.highest(utilization, '15m')} == 0"
+
+    @property
+    def peak_share(self) -> str:
+        usable = f"({self('gpu_memory_used_bytes')} + {self('gpu_memory_free_bytes')})"
+        return f"{self.highest('gpu_memory_peak_bytes')} / {usable}"
