@@ -1,0 +1,70 @@
+image:
+  # Required. No image is published: build the Dockerfile and push it to your registry.
+  repository: ""
+  # The default is the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Further flags of `gpumemd serve`, such as ["--max-pids=0"].
+extraArgs: []
+
+# The runtime that brings NVML. Set "" where it is the default runtime.
+runtimeClassName: nvidia
+# The GPU Operator sets this label. To select by another, set this one to null.
+nodeSelector:
+  nvidia.com/gpu.present: "true"
+tolerations:
+  - operator: Exists
+priorityClassName: ""
+podAnnotations: {}
+
+# No CPU limit: a throttled watcher misses peaks.
+resources:
+  requests:
+    cpu: 100m
+    memory: 128Mi
+  limits:
+    memory: 512Mi
+
+hostPaths:
+  # Jobs mount this to report their pools.
+  socket: /run/gpumemd
+  state: /var/lib/gpumemd
+  # The names of the kubelet's links here tell each container's pod. The logs themselves are not mounted.
+  containerLogs: /var/log/containers
+
+# The bearer token. Without one, nothing can be written over HTTP.
+token:
+  # A Secret with the key `token`, or else the token itself, from which the chart makes one.
+  existingSecret: ""
+  value: ""
+  # Demand it for reads too. The ServiceMonitor then sends it.
+  forReads: false
+
+serviceMonitor:
+  enabled: false
+  # At most half of the peak window, which is 2m.
+  interval: 15s
+  # What your Prometheus selects by, such as {release: kube-prometheus-stack}.
+  labels: {}
+
+prometheusRule:
+  enabled: false
+  # Also record the six series of dcgm-exporter's dashboard.
+  dcgm: false
+  labels: {}
+
+dashboards:
+  enabled: false
+  # What Grafana's dashboard sidecar selects ConfigMaps by.
+  labels:
+    grafana_dashboard: "1"
+
+# Lets only these peers in, and nothing out.
+networkPolicy:
+  enabled: false
+  from:
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: monitoring
