@@ -5,18 +5,15 @@ import json
 import random
 import socket
 import statistics
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator
 
-from benchmarks import cuda_load, exporters
+from benchmarks import cuda_load, exporters, views
 from benchmarks.exporters import PROMETHEUS_HEADERS, Exporter
 from gpumemd.units import GIB, MIB
 
 SCRAPE_SECONDS = 1.5  # Longer than a sample takes to come, so that each scrape is the first after one.
-ROUTES = ["snapshot", "gpus", "processes", "host", "clients", "history", "exited", "incidents"]
 
 
 @contextlib.contextmanager
@@ -71,7 +68,7 @@ def measure(processes: int, clients: int, seconds: float) -> None:
                 f"{scrapes[each] * 1e3:9.2f} ms {scrapes[each] / scrapes[peer]:6.2f}x"
                 f"{each.pss_bytes() / MIB:6.0f} MiB{each.seconds_to_first_scrape:6.2f} s"
             )
-        _time_routes(contenders[-1] if clients else default)
+        views.measure(contenders[-1] if clients else default)
 
 
 def _cpu_shares(contenders: list[Exporter], seconds: float) -> dict[Exporter, float]:
@@ -91,21 +88,3 @@ def _scrape_seconds(contenders: list[Exporter]) -> dict[Exporter, float]:
             time.sleep(SCRAPE_SECONDS / len(contenders) * random.uniform(0.8, 1.2))
             times[each].append(each.fetch("/metrics", PROMETHEUS_HEADERS)[1])
     return {each: statistics.median(taken) for each, taken in times.items()}
-
-
-def _time_routes(daemon: Exporter) -> None:
-    print(f"{daemon.name}, median of 5:")
-    for route in ROUTES:
-        bodies, times = zip(*(daemon.fetch(f"/v1/{route}") for _ in range(5)), strict=True)
-        print(f"  /v1/{route:12}{statistics.median(times) * 1e3:8.1f} ms{len(bodies[0]) / 1e3:9.1f} kB")
-    top = [sys.executable, "-m", "gpumemd", "top", "--once", "--url", f"http://127.0.0.1:{daemon.port}"]
-    print(f"  {'top --once':16}{median_seconds(top, 5) * 1e3:8.1f} ms")
-
-
-def median_seconds(command: list[str], runs: int) -> float:
-    times = []
-    for _ in range(runs):
-        started = time.perf_counter()
-        subprocess.run(command, check=True, capture_output=True)
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)

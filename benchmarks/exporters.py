@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -55,6 +56,15 @@ class Exporter:
 
 def cpu_seconds(pid: int) -> float:
     return time.clock_gettime((~pid << 3) | 2)  # The kernel's ID for that process's CPU clock.
+
+
+def median_seconds(command: list[str], runs: int) -> float:
+    times = []
+    for _ in range(runs):
+        started = time.perf_counter()
+        subprocess.run(command, check=True, capture_output=True)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
 
 
 def _free_port() -> int:

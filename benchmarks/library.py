@@ -10,8 +10,7 @@ import psutil
 
 import gpumemd
 from benchmarks import cuda_load
-from benchmarks.cost import median_seconds
-from benchmarks.exporters import cpu_seconds
+from benchmarks.exporters import cpu_seconds, median_seconds
 from gpumemd.units import MIB
 
 

@@ -60,7 +60,7 @@ class History:
         """Those with any point in the span before `end`, cut to the points that they have."""
         first = int(end) - seconds + 1
         # Traces run on the monotonic clock, so a step of the wall clock moves all points together.
-        to_unix = round(time.time() - time.monotonic())
+        to_unix = int(time.time() - time.monotonic())
         for label, trace in traces:
             points = trace.maxima(first, int(end))
             while points and points[-1] is None:

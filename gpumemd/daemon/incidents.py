@@ -51,7 +51,9 @@ def make_incident(event: Event, timeline: tuple[Series, ...], simulated: bool) -
         count=event.count,
         gpu=gpu.index if gpu else None,
         uuid=event.uuid,
-        verdict=f"{where} reported Xid {event.xid}." if event.xid else f"{where} was lost: {event.reason}.",
+        verdict=f"{where} reported Xid {event.xid}."
+        if event.xid
+        else f"{where} stopped answering ({event.reason}).",
         xid=event.xid,
         requested_bytes=event.requested,
         capacity_bytes=gpu.usable_bytes if gpu else None,

@@ -92,8 +92,9 @@ def _of_growth(evidence: Evidence) -> Verdict | None:
 
     # Of those that grew much, the last one took the room that had been left.
     culprit = min(growers, key=lambda each: (each.grew_seconds_ago or 0, -(each.growth_bytes or 0)))
-    sizes = f"by {format_bytes(culprit.growth_bytes or 0)} to {format_bytes(culprit.memory_bytes or 0)}"
-    grew = f"grew {sizes} in the minute before{left}"
+    size, growth = culprit.memory_bytes or 0, culprit.growth_bytes or 0
+    start = "nothing" if growth == size else format_bytes(size - growth)
+    grew = f"grew from {start} to {format_bytes(size)} in the minute before{left}"
     if culprit is victim:
         return Verdict("own_growth", f"the job itself {grew}")
     return Verdict("neighbor", f"a neighbour, {who(culprit)}, {grew}", culprit.pid)

@@ -25,6 +25,13 @@ _PAGE_HEADERS = {
 }
 
 
+class _Assets(StaticFiles):
+    def file_response(self, *args: Any, **kwargs: Any) -> Response:
+        response = super().file_response(*args, **kwargs)
+        response.headers.update(_PAGE_HEADERS)  # Or a browser would mix old and new modules after an upgrade.
+        return response
+
+
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """Adds the request bodies, which the routes parse themselves."""
@@ -65,7 +72,7 @@ def create_app(daemon: Daemon, access: Access, max_pids: int) -> FastAPI:
         app.add_route(f"/{route.__name__}", route)
     app.add_route("/", page)
     app.include_router(api.router)
-    app.mount("/static", StaticFiles(directory=_STATIC))
+    app.mount("/static", _Assets(directory=_STATIC))
 
     @app.exception_handler(Refusal)
     async def refused(_: Request, refusal: Refusal) -> Response:

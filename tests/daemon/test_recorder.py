@@ -39,7 +39,7 @@ def test_a_neighbor_that_grew_at_the_last_moment_is_named(scene, gpu):
     incident = scene.fail(2, 19, 19)
     assert (incident["kind"], incident["pid"], incident["inferred"]) == ("oom", scene.victim, False)
     assert (incident["cause"], incident["culprit_pid"]) == ("neighbor", scene.neighbor)
-    assert "grew by 49.0 GiB to 59.0 GiB" in incident["verdict"]
+    assert "grew from 10.0 GiB to 59.0 GiB" in incident["verdict"]
     assert [
         (each["pid"], each["memory_bytes"], each.get("pool_used_bytes")) for each in incident["holders"]
     ] == [

@@ -17,19 +17,12 @@ from scenes import (
     train,
 )
 
+from benchmarks.views import CHROMIUM_FLAGS
 from gpumemd.units import GIB, MIB
 from harness import TOKEN, pool
 
 pytestmark = [pytest.mark.chromium, pytest.mark.xdist_group("chromium")]
 
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 UNKNOWN = "\N{EN DASH}"
 
 
@@ -37,7 +30,7 @@ UNKNOWN = "\N{EN DASH}"
 def browser():
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=CHROMIUM_FLAGS)
 
 
 @pytest.fixture
