@@ -1,0 +1,42 @@
+# Healthy nodes, on which no alert may fire at any moment in four hours.
+rule_files: [../../../deploy/chart/rules/alerts.yml]
+tests:
+  - name: a busy server takes 98% of a GPU at once, and uses a third of that pool
+    interval: 1m
+    input_series:
+      - &capacity {series: 'gpumemd_gpu_memory_capacity_bytes{gpu="0"}', values: 80.5e9+0x240}
+      - {series: 'gpumemd_gpu_memory_used_bytes{gpu="0"}', values: 0+0x29 78.4e9+0x210}
+      - {series: 'gpumemd_gpu_memory_peak_bytes{gpu="0"}', values: 0+0x29 78.4e9+0x210}
+      - {series: 'gpumemd_gpu_memory_free_bytes{gpu="0"}', values: 80e9+0x29 1.6e9+0x210}
+      - {series: 'gpumemd_workload_gpu_memory_bytes{gpu="0", pod="server"}', values: _x30 78.4e9+0x210}
+      - {series: 'gpumemd_workload_pool_reserved_bytes{gpu="0", pod="server"}', values: _x30 77e9+0x210}
+      - {series: 'gpumemd_workload_pool_used_bytes{gpu="0", pod="server"}', values: _x30 25e9+0x210}
+      - {series: 'gpumemd_workload_gpu_utilization_ratio{gpu="0", pod="server"}', values: _x30 0+0x9 0.6+0x200}
+    promql_expr_test: &nothing_ever_fired
+      - {expr: 'count_over_time(ALERTS{alertstate="firing"}[4h])', eval_time: 4h}
+
+  - name: a server loads its model for ten minutes, probes the limit, preallocates, and later grows a little
+    interval: 1m
+    input_series:
+      - *capacity
+      - {series: 'gpumemd_gpu_memory_used_bytes{gpu="0"}', values: 0+0x29 0+5e9x10 50e9 77e9+0x9 77.2e9+0x9 77.4e9+0x180}
+      - {series: 'gpumemd_gpu_memory_peak_bytes{gpu="0"}', values: 0+0x29 0+5e9x10 79e9+0x2 77e9+0x7 77.2e9+0x9 77.4e9+0x180}
+      - {series: 'gpumemd_gpu_memory_free_bytes{gpu="0"}', values: 80e9+0x29 80e9-5e9x10 30e9 3e9+0x9 2.8e9+0x9 2.6e9+0x180}
+    promql_expr_test: *nothing_ever_fired
+
+  - name: under MIG a workload's utilization is not known, which is not idle
+    interval: 1m
+    input_series:
+      - {series: 'gpumemd_workload_gpu_memory_bytes{gpu="0", pod="server"}', values: 38e9+0x240}
+      - {series: 'gpumemd_workload_pool_reserved_bytes{gpu="0", pod="server"}', values: 37e9+0x240}
+      - {series: 'gpumemd_workload_pool_used_bytes{gpu="0", pod="server"}', values: 5e9+0x240}
+    promql_expr_test: *nothing_ever_fired
+
+  - name: a sidecar has no NVML, and a restarted daemon's counters begin again
+    interval: 1m
+    input_series:
+      - {series: 'gpumemd_nvml_up{job="gpumemd-sidecar"}', values: 0+0x240}
+      - {series: 'up{job="gpumemd"}', values: 1+0x59 0 0 1+0x178}
+      - {series: 'gpumemd_oom_events_total{gpu="0"}', values: 3+0x59 _ _ 0+0x178}
+      - {series: 'gpumemd_xid_events_total{gpu="0"}', values: 1+0x59 _ _ 0+0x178}
+    promql_expr_test: *nothing_ever_fired
