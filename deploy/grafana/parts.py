@@ -33,7 +33,8 @@ class Column(NamedTuple):
 
 def board(title: str, uid: str, description: str) -> dashboard.Dashboard:
     siblings = dashboard.DashboardLink("").type(model.DashboardLinkType.DASHBOARDS).tags(["gpumemd"])
-    siblings.build().placement = None  # The SDK's default would hide the link in a menu.
+    # The SDK's default would hide the link in a menu.
+    siblings.build().placement = None  # type: ignore[assignment]
     return (
         dashboard.Dashboard(title)
         .uid(uid)
