@@ -9,17 +9,19 @@ NEED_A_GPU = {"spikes", "slowdown"}
 @click.command(context_settings={"show_default": True})
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
 @click.option("--processes", default=32, help="CUDA processes to start for `cost`, where there is CUDA.")
+@click.option("--restless", is_flag=True, help="Have each of them free and allocate once a second.")
 @click.option("--clients", default=64, help="Clients for `cost`.")
-@click.option("--seconds", default=60, help="How long `cost` counts CPU. 900 fills the history.")
+@click.option("--seconds", default=30, help="How long `cost` and `slowdown` measure. 900 fills the history.")
 @click.option("--spike-count", default=100, help="Spikes of each length.")
-@click.option("--pairs", default=20, help="Pairs of runs for `slowdown`.")
-def main(parts: list[str], processes: int, clients: int, seconds: int, spike_count: int, pairs: int) -> None:
+def main(
+    parts: list[str], processes: int, restless: bool, clients: int, seconds: int, spike_count: int
+) -> None:
     """Run these PARTS of the benchmark, or all."""
     measures = {
-        "cost": lambda: cost.measure(processes, clients, seconds),
+        "cost": lambda: cost.measure(processes, restless, clients, seconds),
         "library": library.measure,
         "spikes": lambda: spikes.measure(spike_count),
-        "slowdown": lambda: slowdown.measure(pairs),
+        "slowdown": lambda: slowdown.measure(seconds),
     }
     for part in parts or PARTS:
         print(f"== {part}", flush=True)

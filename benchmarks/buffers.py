@@ -3,6 +3,7 @@
 Each figure is the median of rounds that alternate between the two sides. A missed target exits with 1.
 """
 
+import math
 import statistics
 import sys
 import timeit
@@ -47,12 +48,19 @@ def microseconds(seconds: float) -> str:
 
 def allocation(manager: BufferManager) -> Iterator[Row]:
     resource, stream = manager.pool.resource, manager.stream
+    shape = (512, 512)
+    # cuda-core takes only bytes, so its user has to work them out from a shape and a dtype too.
     cases = {
-        "by count": lambda: manager.gpu(MIB).close(),
-        "by shape": lambda: manager.gpu((512, 512), np.float32).close(),
+        "by count": (lambda: manager.gpu(MIB).close(), lambda: resource.allocate(MIB, stream=stream).close()),
+        "by shape": (
+            lambda: manager.gpu(shape, np.float32).close(),
+            lambda: resource.allocate(
+                math.prod(shape) * np.dtype(np.float32).itemsize, stream=stream
+            ).close(),
+        ),
     }
-    for name, allocate_and_free in cases.items():
-        ours, bare = race(allocate_and_free, lambda: resource.allocate(MIB, stream=stream).close(), 5000)
+    for name, sides in cases.items():
+        ours, bare = race(*sides, 5000)
         case = f"Allocate and free 1 MiB of `gpu` {name}, against bare cuda-core"
         yield Row(
             case, microseconds(ours), microseconds(bare), ours / bare, "at most 1.5x", ours <= 1.5 * bare

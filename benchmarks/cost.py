@@ -44,10 +44,10 @@ def reporting_clients(daemon: Exporter, count: int) -> Iterator[None]:
             connection.close()
 
 
-def measure(processes: int, clients: int, seconds: float) -> None:
+def measure(processes: int, restless: bool, clients: int, seconds: float) -> None:
     with contextlib.ExitStack() as stack:
         if cuda_load.cuda_is_present():
-            stack.enter_context(cuda_load.workers(processes, restless=True))
+            stack.enter_context(cuda_load.workers(processes, restless))
         peer = stack.enter_context(exporters.peer())
         default = stack.enter_context(exporters.ours())
         contenders = [peer, default, stack.enter_context(exporters.ours("--watch-interval", "0"))]
@@ -60,6 +60,7 @@ def measure(processes: int, clients: int, seconds: float) -> None:
         print(f"{len(gpus)} x {gpus[0].get('name')}, driver {snapshot['driver_version']}")
         print(f"{len(snapshot['processes'])} processes; CPU over {seconds:g} s, with a scrape every 15 s")
 
+        all_before, sampler_before = default.cpu_seconds(), exporters.cpu_seconds(default.processes()[1].pid)
         cpu, scrapes = _cpu_shares(contenders, seconds), _scrape_seconds(contenders)
         print(f"{'':32}{'CPU':>16}{'first scrape':>20}{'PSS':>10}{'start':>8}")
         for each in contenders:
@@ -68,6 +69,8 @@ def measure(processes: int, clients: int, seconds: float) -> None:
                 f"{scrapes[each] * 1e3:9.2f} ms {scrapes[each] / scrapes[peer]:6.2f}x"
                 f"{each.pss_bytes() / MIB:6.0f} MiB{each.seconds_to_first_scrape:6.2f} s"
             )
+        sampler = exporters.cpu_seconds(default.processes()[1].pid) - sampler_before
+        print(f"the sampler's share of gpumemd's CPU: {sampler / (default.cpu_seconds() - all_before):.0%}")
         views.measure(contenders[-1] if clients else default)
 
 

@@ -1,13 +1,11 @@
 """`MemoryMonitor`: the peak memory of a stretch of code, or of another process."""
 
-import logging
 import os
 
-from gpumemd.sampling.helper import Helper
+from gpumemd.sampling.child import START_SECONDS
+from gpumemd.sampling.helper import PeakHelper
 from gpumemd.sampling.peaks import HostMeasure, Peaks, Watch
 from gpumemd.units import GIB, KIB, MIB
-
-log = logging.getLogger("gpumemd")
 
 _UNITS = {"b": 1, "kib": KIB, "mib": MIB, "gib": GIB}
 
@@ -32,7 +30,7 @@ class MemoryMonitor:
         if host and host not in ("rss", "pss", "uss"):
             raise ValueError(f"host must be 'rss', 'pss', 'uss' or None, not {host!r}")
         self._pid, self._children, self._interval, self._host = pid, children, interval, host or None
-        self._helper: Helper | None = None
+        self._helper: PeakHelper | None = None
         self._peaks = Peaks(note="the monitor has not been started")
 
     def __enter__(self) -> "MemoryMonitor":
@@ -48,30 +46,21 @@ class MemoryMonitor:
         pid = os.getpid() if self._pid is None else self._pid
         if not os.path.isdir(f"/proc/{pid:d}"):
             raise ProcessLookupError(f"there is no process with PID {pid}")
-        self._helper = Helper("gpumemd.sampling.tracker")
-        self._update(Watch(pid, True, self._children, self._interval, self._host))
+        self._helper = PeakHelper()
+        self._helper.watch(Watch(pid, True, self._children, self._interval, self._host), START_SECONDS)
         return self
 
     def stop(self) -> None:
         """Take a last sample and end the sampling process. The peaks stay readable."""
-        self._update()
-        if self._helper:
-            self._helper.stop()
-        self._helper = None
-
-    def _update(self, order: Watch | None = None) -> None:
-        helper = self._helper
-        if helper and helper.usable:
-            if not (peaks := helper.ask(order)):
-                peaks = Peaks(note="the sampler hung or crashed")
-                log.warning("gpumemd: the monitor has no peaks: %s", peaks.note)
-            self._peaks = peaks
+        helper, self._peaks, self._helper = self._helper, self.peaks, None
+        if helper:
+            helper.stop()
 
     @property
     def peaks(self) -> Peaks:
         """All figures so far: the totals, and those for each GPU and each process."""
-        self._update()
-        return self._peaks
+        helper = self._helper
+        return helper.peaks() if helper else self._peaks
 
     @property
     def peak_gpu_bytes(self) -> int | None:

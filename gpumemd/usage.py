@@ -1,16 +1,17 @@
 """`process_usage`: what a process has on the GPUs right now."""
 
+import math
 import os
 import time
 
 from gpumemd.sampling.helper import Helper
 from gpumemd.sampling.peaks import ProcessUsage
 
+_PATIENCE_SECONDS = 5.0
 _RETRY_SECONDS = 30.0
 
-_helper: Helper | None = None
-_started = (0, 0.0)  # In which process, and when.
-_troubled = False
+_helpers: dict[int, Helper] = {}  # By the PID that started it, since a fork needs its own.
+_retry_at = math.inf
 
 
 def process_usage(pid: int | None = None) -> ProcessUsage:
@@ -18,13 +19,15 @@ def process_usage(pid: int | None = None) -> ProcessUsage:
 
     The first call starts a small process for NVML, which sleeps between calls and ends with this one.
     """
-    global _helper, _started, _troubled
+    global _retry_at
     own_pid, now = os.getpid(), time.monotonic()
     pid = own_pid if pid is None else pid
     if pid != own_pid and not os.path.isdir(f"/proc/{pid:d}"):
         return ProcessUsage(pid, note=f"there is no process with PID {pid}")
-    if not _helper or _started[0] != own_pid or (_troubled and now - _started[1] > _RETRY_SECONDS):
-        _helper, _started = Helper("gpumemd.sampling.prober"), (own_pid, now)
-    usage: ProcessUsage = _helper.ask(pid) or ProcessUsage(pid, note="the sampler hung or crashed")
-    _troubled = usage.note is not None
+    helper = _helpers.get(own_pid)
+    if not helper or (now > _retry_at and not helper.stalled):
+        helper, _retry_at = Helper("gpumemd.sampling.prober"), math.inf
+        _helpers[own_pid] = helper
+    usage: ProcessUsage = helper.ask(pid, _PATIENCE_SECONDS) or ProcessUsage(pid, note="NVML hung or crashed")
+    _retry_at = min(_retry_at, now + _RETRY_SECONDS) if usage.note else math.inf
     return usage

@@ -15,10 +15,11 @@ _injected = False
 _child_may_report = False
 
 
-def register(name: str | None = None, *, allow_trim: bool = False) -> Client:
+def register(name: str | None = None, *, allow_trim: bool | None = None) -> Client:
     """Report this process's pools to the daemon, whenever one runs. The frameworks' pools are found.
 
-    A process has one client: registering again renames it and returns it.
+    A process has one client: registering again returns it, and changes only what is given.
+    Trims are not allowed until this, or the injection, allows them.
     """
     client = _running_client()
     client.configure(name, allow_trim, announce=True)

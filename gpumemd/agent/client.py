@@ -2,17 +2,18 @@
 
 import contextlib
 import select
-import signal
 import socket
 import sys
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable
 
 from gpumemd import counters, sockets
 from gpumemd.agent import adapters, failures, libcuda
 from gpumemd.agent.link import Json, Link, links_to_runs
+from gpumemd.agent.manners import WarySocket, start_unseen_thread
 from gpumemd.agent.pools import PoolReading, checked_size, checked_uuid, clean_name
 from gpumemd.protocol import MOST_OOMS, MOST_POOLS
 from gpumemd.ratelimit import RateLimit
@@ -32,19 +33,18 @@ class Client:
         self._pools: list[PoolReading] = []
         self._ooms: deque[Json] = deque(maxlen=100_000)
         self._urgent_reports = RateLimit(per_second=10, burst=100)
+        self._early_reports = RateLimit(per_second=5, burst=20)
         self._waiting: deque[threading.Event] = deque()
         self._complaints: set[str] = set()
         self._daemon = Link(sockets.connect_to_daemon)
         self._links = [self._daemon, *links_to_runs()]
         self._sending = threading.Lock()
         self._adapters = adapters.Adapters(self._on_oom)
-        self._alarm: tuple[socket.socket, ...] = ()
-        self._thread = threading.Thread(target=self._run, name="gpumemd-agent", daemon=True)
+        self._alarm: list[WarySocket] = []
+        self._finished = threading.Event()
         try:
-            self._alarm = socket.socketpair()
-            for end in self._alarm:
-                end.setblocking(False)
-            _start_without_signals(self._thread)
+            self._set_alarm()
+            start_unseen_thread(self._run)
         except (OSError, RuntimeError) as error:
             self._complain("cannot report this process's pools", error)
             self.disown()
@@ -55,9 +55,10 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def configure(self, name: str | None, allow_trim: bool, announce: bool) -> None:
+    def configure(self, name: str | None, allow_trim: bool | None, announce: bool) -> None:
         self._name = clean_name(name) if name else self._name
-        self._allow_trim, self._announced = bool(allow_trim), self._announced or announce
+        self._allow_trim = self._allow_trim if allow_trim is None else bool(allow_trim)
+        self._announced = self._announced or announce
         self._wake()
 
     def add_pool(
@@ -110,8 +111,7 @@ class Client:
             self.closed = True
             self._wake()
             # It must not be inside a framework when the interpreter shuts down.
-            if self._thread is not threading.current_thread():
-                self._thread.join(_LONGEST_WAIT_SECONDS)
+            self._finished.wait(_LONGEST_WAIT_SECONDS)
 
     def disown(self) -> None:
         """Drop the connections without a word, as a forked child must."""
@@ -150,16 +150,20 @@ class Client:
             with contextlib.suppress(Exception):
                 self._send({})
 
+    def _set_alarm(self) -> None:
+        earlier, self._alarm = self._alarm, [WarySocket(end) for end in socket.socketpair()]
+        for end in earlier:
+            end.close()
+
     def _wake(self) -> None:
         with contextlib.suppress(OSError, IndexError):
-            self._alarm[0].send(b".", socket.MSG_NOSIGNAL)
+            self._alarm[0].send(b".")
 
     def _complain(self, subject: str, error: object) -> None:
         if subject not in self._complaints and len(self._complaints) < 100:
-            import logging  # Here, as it would add a third to the start of each injected process.
-
             self._complaints.add(subject)
-            logging.getLogger("gpumemd").warning("gpumemd: %s: %s", subject, error)
+            with contextlib.suppress(Exception):  # The job may have made warnings errors.
+                warnings.warn(f"gpumemd: {subject}: {error}", RuntimeWarning, stacklevel=1)
 
     # The agent's thread.
 
@@ -172,6 +176,7 @@ class Client:
                 self._complain("cannot report", repr(error))
                 time.sleep(INTERVAL_SECONDS)
         self.disown()
+        self._finished.set()
 
     def _sleep(self) -> None:
         # All clients wake at the same instant, so the daemon wakes once for them all.
@@ -183,12 +188,23 @@ class Client:
                 poller.register(descriptor, select.POLLIN)
             for descriptor, _ in poller.poll(pause * 1000):
                 if descriptor not in links:
-                    self._alarm[1].recv(4096)
-                    return
+                    if self._answer_alarm():
+                        return
+                    continue
                 with self._sending:
                     messages = links[descriptor].receive()
                 for message in messages if links[descriptor] is self._daemon else ():
                     self._obey(message)
+
+    def _answer_alarm(self) -> bool:
+        """Whether to report now. Mere changes that come thick and fast wait for the next report."""
+        try:
+            is_intact = bool(self._alarm[1].recv(4096))
+        except OSError:
+            is_intact = False
+        if not is_intact:  # The job has closed its descriptors.
+            self._set_alarm()
+        return self.closed or bool(self._waiting) or self._early_reports.allow()
 
     def _obey(self, message: Json) -> None:
         if "error" in message:
@@ -256,15 +272,6 @@ class Client:
                     link.send(state, events | {"ooms": ooms} if ooms else events)
         finally:
             self._sending.release()
-
-
-def _start_without_signals(thread: threading.Thread) -> None:
-    """A signal that the job blocks, to wait for it, would otherwise land on this thread and kill the job."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        thread.start()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _merge(ooms: list[Json]) -> list[Json]:

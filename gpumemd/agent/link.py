@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from gpumemd import sockets
+from gpumemd.agent.manners import WarySocket
 from gpumemd.injection import RUN_VARIABLE
 from gpumemd.protocol import MOST_REPORT_BYTES
 
@@ -17,14 +18,15 @@ Json = dict[str, Any]
 class Link:
     def __init__(self, connect: Callable[[], socket.socket | None]) -> None:
         self._connect = connect
-        self.connection: socket.socket | None = None
+        self.connection: WarySocket | None = None
         self._last_state: Json | None = None
         self._unsent = self._unread = b""
 
     def send(self, state: Json, events: Json) -> None:
         """Send the state if it changed, and the events in any case. Connects or reconnects as needed."""
         for _ in range(2):  # A daemon that was restarted is noticed only by a failing write.
-            self.connection = self.connection or self._connect()
+            if not self.connection and (fresh := self._connect()):
+                self.connection = WarySocket(fresh)
             if not self.connection:
                 return
             # While the other end is not reading, states can wait: only the latest matters.
@@ -34,7 +36,7 @@ class Link:
                 self._last_state = state
             try:
                 if self._unsent:
-                    self._unsent = self._unsent[self.connection.send(self._unsent, socket.MSG_NOSIGNAL) :]
+                    self._unsent = self._unsent[self.connection.send(self._unsent) :]
             except BlockingIOError:
                 pass
             except OSError:

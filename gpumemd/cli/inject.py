@@ -1,5 +1,6 @@
 """`gpumemd inject`: the agent for programs that `gpumemd run` does not start, as in a container."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -25,4 +26,4 @@ def inject(directory: Path | None) -> None:
             shutil.copytree(PACKAGE_DIRECTORY, package, ignore=ignore, dirs_exist_ok=True)
         except OSError as error:
             raise GpumemdError(f"cannot copy the agent to {directory}: {error.strerror or error}") from None
-    click.echo(f"PYTHONPATH={python_path({}, str(package))}")
+    click.echo(f"PYTHONPATH={python_path({} if directory else os.environ, str(package))}")

@@ -12,9 +12,11 @@ from gpumemd.cli.options import PATH, duration
 from gpumemd.injection import ALLOW_TRIM_VARIABLE, NAME_VARIABLE, RUN_VARIABLE, python_path
 from gpumemd.run import summary
 from gpumemd.run.collector import Collector
-from gpumemd.run.command import Command, exit_like
-from gpumemd.sampling.helper import Helper
-from gpumemd.sampling.peaks import HostMeasure, Peaks, Watch
+from gpumemd.run.command import Command, environment_as_given, exit_like
+from gpumemd.sampling.helper import PeakHelper
+from gpumemd.sampling.peaks import HostMeasure, Watch
+
+_START_PATIENCE_SECONDS = 3.0  # A driver that is slower to start holds the command up no further.
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -38,19 +40,20 @@ def run(
     command: tuple[str, ...],
 ) -> None:
     """Run COMMAND, then print the peak GPU and host memory of all its processes."""
-    helper = Helper("gpumemd.sampling.tracker")
+    helper = PeakHelper()
     if json_file and (
         json_file.is_dir() or not os.access(json_file if json_file.exists() else json_file.parent, os.W_OK)
     ):
         raise click.UsageError(f"cannot write the report to {json_file}")  # Now, not after hours of work.
     collector = Collector()
-    environment = os.environ | {
+    environment = environment_as_given() | {
         "PYTHONPATH": python_path(os.environ),
         RUN_VARIABLE: f"{os.environ.get(RUN_VARIABLE, '')} {collector.name}".strip(),
         **({NAME_VARIABLE: name} if name else {}),
         **({ALLOW_TRIM_VARIABLE: "1"} if allow_trim else {}),
     }
-    helper.ask(Watch(os.getpid(), itself=False, descendants=True, interval=interval, host=host))
+    everything_below = Watch(os.getpid(), itself=False, descendants=True, interval=interval, host=host)
+    helper.watch(everything_below, _START_PATIENCE_SECONDS)
 
     started = time.monotonic()
     try:
@@ -59,11 +62,11 @@ def run(
         click.echo(f"gpumemd: cannot run {command[0]!r}: {getattr(error, 'strerror', error)}", err=True)
         exit_like(127 if isinstance(error, FileNotFoundError) else 126)  # As a shell does.
     collector.start()
-    helper.ask(None)  # A look at once, in case the command is brief.
-    outcome = running.wait()
+    # At once, in case the command is brief, and then often, so that a crash of NVML loses little.
+    outcome = running.wait(each_second=helper.peaks)
     seconds = time.monotonic() - started
 
-    peaks = helper.ask(None) or Peaks(note="the sampler hung or crashed")
+    peaks = helper.peaks()
     collector.finish()
     report = summary.as_json(peaks, collector, outcome, seconds, host)
     text = summary.as_text(report)

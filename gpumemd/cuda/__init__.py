@@ -5,6 +5,8 @@ try:
     from gpumemd.cuda.manager import BufferManager
     from gpumemd.cuda.pool import MemoryPool
 except ImportError as error:
-    raise ImportError(f"gpumemd.cuda needs the cuda extra: pip install 'gpumemd[cuda]' ({error})") from error
+    raise ImportError(
+        f"gpumemd.cuda needs the cuda extra: cuda-core, cuda-bindings and numpy ({error})"
+    ) from error
 
 __all__ = ["Buffer", "BufferManager", "MemoryPool"]

@@ -1,5 +1,6 @@
 """A typed, shaped block of memory."""
 
+from collections.abc import Callable
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -18,18 +19,14 @@ if TYPE_CHECKING:
 class Allocation:
     """Memory that a buffer shares with its views. It is freed, and uncounted, with the last of them."""
 
-    __slots__ = ("heap", "memory", "nbytes", "seen_by_other_streams")
+    __slots__ = ("memory", "nbytes", "release")
 
-    heap: "Heap"
     memory: core.Buffer
     nbytes: int
-    seen_by_other_streams: bool
+    release: Callable[[int], None]
 
     def __del__(self) -> None:
-        self.heap.counter.deallocate(self.nbytes)
-        if self.seen_by_other_streams:
-            # They may still have work queued on it. They may also be destroyed, so cannot be asked.
-            self.heap.lane.synchronize_gpu()
+        self.release(self.nbytes)
 
 
 class Buffer:
@@ -131,7 +128,7 @@ class Buffer:
                 self.lane.synchronize()
         elif self._allocation and (consumer := dlpack.other_stream(stream, self.lane)):
             consumer.wait_for(self.lane)
-            self._allocation.seen_by_other_streams = True
+            self._allocation.release = self._heap.release_shared
         view = dlpack.lend(self.ptr, self.shape, self.dtype, self._allocation, device, self.lane)
         return view.__dlpack__(max_version=max_version, copy=copy)
 

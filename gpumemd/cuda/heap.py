@@ -1,6 +1,7 @@
 """Counted allocations of one kind of memory on one stream."""
 
 import threading
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -23,9 +24,10 @@ class Heap:
         self.kind = kind
         self.lane = lane
         self.counter = counters.counter(kind.counted_as)
+        self._release = self.counter.deallocate
         self._stream = lane.stream
         # It is opened on first use, because some kinds create a pool that not every driver has.
-        self._resource: core.MemoryResource | None = None
+        self._allocate: Callable[..., core.Buffer] | None = None
         self._opening = threading.RLock()
 
     def allocate(self, shape: Shape, dtype: DTypeLike = np.uint8) -> Buffer:
@@ -44,16 +46,15 @@ class Heap:
                     return self._allocate_unusual(checked_shape(shape), dtype)
                 nbytes *= extent
         try:
-            memory = (self._resource or self._open()).allocate(nbytes, stream=self._stream)
+            memory = (self._allocate or self._open())(nbytes, stream=self._stream)
         except (MemoryError, OverflowError) as error:
             self._report_oom(nbytes)
             raise MemoryError(f"out of {self.kind.name} memory: asked for {format_bytes(nbytes)}") from error
         self.counter.allocate(nbytes)
         allocation = Allocation()
-        allocation.heap = self
         allocation.memory = memory
         allocation.nbytes = nbytes
-        allocation.seen_by_other_streams = False
+        allocation.release = self._release
         buffer = Buffer()
         buffer._heap = self
         buffer._shape = shape
@@ -61,9 +62,14 @@ class Heap:
         buffer._allocation = allocation
         return buffer
 
+    def release_shared(self, nbytes: int) -> None:
+        """Other streams may still have work queued on it. They may also be destroyed, so cannot be asked."""
+        self._release(nbytes)
+        self.lane.synchronize_gpu()
+
     def close(self) -> None:
         """Let go of the resource. A pool of its own is destroyed once the last buffer from it is freed."""
-        self._resource = None
+        self._allocate = None
 
     def _allocate_unusual(self, extents: tuple[int, ...], dtype: DTypeLike) -> Buffer:
         if all(extents):
@@ -72,11 +78,11 @@ class Heap:
         empty._heap, empty._shape, empty._dtype, empty._allocation = self, extents, dtype, None
         return empty
 
-    def _open(self) -> core.MemoryResource:
+    def _open(self) -> Callable[..., core.Buffer]:
         with self._opening, current(self.lane.context):
-            if self._resource is None:
-                self._resource = self.kind.create_resource(self._stream)
-            return self._resource
+            if self._allocate is None:
+                self._allocate = self.kind.create_resource(self._stream).allocate
+            return self._allocate
 
     def _report_oom(self, nbytes: int) -> None:
         if self.kind.on_gpu:

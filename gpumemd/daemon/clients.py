@@ -22,6 +22,7 @@ REPORTS_PER_SECOND = 20
 REPORT_BURST = 300  # More than a socket holds, so the backlog after a stall of ours is not refused.
 HTTP_EXPIRY_SECONDS = 30.0
 SOCKET_ID_PREFIX = "socket:"
+_LAST_WORDS_SECONDS = 0.5  # A dead process's last report may still be unread.
 
 
 class Line(Protocol):
@@ -175,7 +176,9 @@ class Registry:
     def refresh(self, now: float) -> None:
         """Drop clients that expired, and those whose process ended while a fork holds its socket open."""
         for client in list(self._clients.values()):
-            if now > client.expires or (client.identity and not client.identity.is_alive()):
+            if now > client.expires:
                 self.remove(client)
                 if client.line:
                     client.line.hang_up()
+            elif client.identity and not client.identity.is_alive():
+                client.expires = min(client.expires, now + _LAST_WORDS_SECONDS)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterable
 from typing import Protocol
 
 from gpumemd.daemon.settings import Settings
@@ -162,7 +163,8 @@ class Node:
             process, earlier, holding.lifetime_peak = holding.process, holding.lifetime_peak, peak
             process.peak_gpu = highest(process.peak_gpu, peak)
             # At first sight, the mark may be older than the window.
-            if process.has_just_started(self._settings.peak_window) if earlier is None else peak > earlier:
+            is_recent = process.has_just_started(self._settings.peak_window)
+            if peak > (earlier or 0) and (earlier is not None or is_recent):
                 for trace in (holding.memory, gpu.used, gpu.workloads.get(process.workload)):
                     if trace:
                         trace.touch(reading.level.time, peak)
@@ -199,15 +201,18 @@ class Node:
         gpu.holdings = gpu.holdings | arrivals
 
     def _meet(self, newcomers: list[int], listed: Sizes) -> None:
-        identify = self._identities.identify
-        met = {
-            pid: TrackedProcess(pid, None if self.driver_uses_other_pids else identify(pid))
-            for pid in newcomers
-        }
-        self.processes.update(met)
-        # In a container, a listed PID that does not exist shows that the list may be of another namespace.
-        if self._in_container and not all(self.processes[pid].identity for pid in listed):
-            self.processes.update({pid: TrackedProcess(pid, None) for pid in newcomers})
+        is_local = bool(newcomers) and self._are_local(listed)
+        for pid in newcomers:
+            self.processes[pid] = TrackedProcess(pid, self._identities.identify(pid) if is_local else None)
+
+    def _are_local(self, listed: Iterable[int]) -> bool:
+        """In a container, a listed PID that never existed shows that the list may be of another namespace."""
+
+        def has_existed(pid: int) -> bool:
+            known = self.processes.get(pid)
+            return bool((known and known.identity) or self._identities.procfs.stat(pid))
+
+        return not self.driver_uses_other_pids and (not self._in_container or all(map(has_existed, listed)))
 
     def _end_holding(self, gpu: TrackedGpu, pid: int, when: float) -> None:
         holding = gpu.holdings[pid]
@@ -224,23 +229,26 @@ class Node:
             if gpu.reading and now - (gpu.last_look or 0) > self._settings.interval + _STALE_AFTER_SECONDS:
                 gpu.reading = None
                 self._forget_figures(gpu, now)
+        nameless = [process for process in self.processes.values() if not process.identity]
+        if nameless and self._are_local(self.processes):
+            for process in nameless:
+                process.identity = self._identities.identify(process.pid)
         for process in list(self.processes.values()):
-            if not process.refresh():
-                self._reconsider(process, now)
-            elif self._settings.pss:
-                process.refresh_shared(self._identities.procfs, now)
+            if process.refresh():
+                if self._settings.pss:
+                    process.refresh_shared(self._identities.procfs, now)
+            elif process.identity:
+                self._bury(process, now)
         for gpu in self.gpus:
             gpu.sum_workloads(now)
 
-    def _reconsider(self, process: TrackedProcess, now: float) -> None:
-        """It is not in /proc. The driver may list it a little longer, or mean another by that PID now."""
-        if not process.identity:
-            if self._in_container or not self._identities.procfs.stat(process.pid):
-                return
-        elif not self._identities.procfs.stat(process.pid) and any(gpu.level for gpu in process.holdings):
+    def _bury(self, process: TrackedProcess, now: float) -> None:
+        """It has left /proc. While the driver still lists it, its memory counts, unless the PID is reused."""
+        listing = [gpu for gpu in process.holdings if gpu.level and gpu.level.processes is not None]
+        if listing and not self._identities.procfs.stat(process.pid):
             return
         for gpu in list(process.holdings):
             self._end_holding(gpu, process.pid, now)
-        for gpu in self.gpus:
-            if gpu.level and process.pid in (gpu.level.processes or ()):
-                self._apply_level(gpu, gpu.level._replace(time=now))
+        for gpu in listing:
+            assert gpu.level
+            self._apply_level(gpu, gpu.level._replace(time=now))

@@ -39,7 +39,7 @@ class Recorder:
         self._open: dict[Hashable, tuple[float, Incident]] = {}  # A repeat is counted with these.
         self._repeated: set[Hashable] = set()
         self._exits: list[Exit] = []
-        self._oom_reported_at: dict[int | None, float] = {}
+        self._explained_at: dict[int | None, float] = {}  # Victims and culprits, whose ends are no news.
         self._budgets: dict[int | None, RateLimit] = {}
 
     def oom(self, client: TrackedClient, oom: OomReport) -> None:
@@ -49,7 +49,7 @@ class Recorder:
             gpu.oom_events += oom.count
         else:
             self.ooms_on_unknown_gpus += oom.count
-        self._oom_reported_at[client.pid] = now
+        self._explained_at[client.pid] = now
         key: Hashable = ("oom", client.pid or client.id, gpu)
         if self._count_repeat(key, oom.count, now):
             return
@@ -96,7 +96,7 @@ class Recorder:
 
     def holding_ended(self, gpu: TrackedGpu, holding: TrackedHolding, when: float) -> None:
         process = holding.process
-        if not (gpu.usable_bytes and gpu.level) or process.pid in self._oom_reported_at:
+        if not (gpu.usable_bytes and gpu.level) or process.pid in self._explained_at:
             return
         moments = gpu.moments_between(when - RECENT_SECONDS, when)
         moment = _fullest([moment for moment in moments if moment.holdings.get(process.pid) is holding])
@@ -165,12 +165,17 @@ class Recorder:
                 incident = self._complete(self._waiting.pop(key))
                 log.warning("incident %s: %a", incident.id, incident.verdict)
                 self._open[key] = event.at, incident
+                if incident.kind == "oom":
+                    self._explained_at[incident.culprit_pid] = now
                 self._repeated.add(key)
         self._store.save([self._open[key][1] for key in self._repeated], self._exits)
         self._repeated, self._exits = set(), []
         horizon = now - REPEAT_SECONDS
         self._open = {key: entry for key, entry in self._open.items() if entry[0] > horizon}
-        self._oom_reported_at = {pid: at for pid, at in self._oom_reported_at.items() if at > horizon}
+        live = self._node.processes
+        self._explained_at = {
+            pid: at for pid, at in self._explained_at.items() if at > horizon or pid in live
+        }
 
     def _complete(self, event: Event) -> Incident:
         gpu = event.gpu

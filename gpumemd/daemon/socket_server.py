@@ -23,7 +23,7 @@ from gpumemd.protocol import MOST_REPORT_BYTES
 log = logging.getLogger(__name__)
 
 TRIM_SECONDS = 10.0
-Trimmer = Callable[[SocketTrimRequest, int], Awaitable[list[TrimResult]]]
+TrimForUser = Callable[[SocketTrimRequest, int], Awaitable[list[TrimResult]]]
 
 
 def listen(path: str | None) -> socket.socket | None:
@@ -69,7 +69,7 @@ def _bind(path: str, directory_mode: int, check: Callable[[str], bool] = bool) -
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, registry: Registry, trim: Trimmer) -> None:
+    def __init__(self, registry: Registry, trim: TrimForUser) -> None:
         self._registry, self._trim = registry, trim
         self._client: TrackedClient | None = None
         self._unfinished = b""

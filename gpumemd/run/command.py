@@ -2,10 +2,13 @@
 
 import contextlib
 import ctypes
+import errno
 import os
 import resource
 import signal
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 from gpumemd.units import KIB
@@ -32,6 +35,13 @@ class Outcome(NamedTuple):
     largest_rss: int | None
 
 
+def environment_as_given() -> dict[str, str]:
+    """Not `os.environ`, to which Python adds LC_CTYPE in the C locale."""
+    with open("/proc/self/environ", "rb") as file:
+        entries = (entry.partition("=") for entry in os.fsdecode(file.read()).split("\0"))
+        return {name: value for name, _, value in entries if name}
+
+
 class Command:
     """Make it before any thread, so that the signals stay blocked in all of them."""
 
@@ -40,11 +50,21 @@ class Command:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
         ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-        self.pid = os.posix_spawnp(argv[0], argv, environment, setsigmask=mask, setsigdef=ignored_by_python)
+        spawn = partial(os.posix_spawnp, setsigmask=mask, setsigdef=ignored_by_python)
+        try:
+            self.pid = spawn(argv[0], argv, environment)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            # A script with no #! line, which a shell runs itself.
+            self.pid = spawn("/bin/sh", ("sh", "-c", 'exec "$0" "$@"', *argv), environment)
 
-    def wait(self) -> Outcome:
+    def wait(self, each_second: Callable[[], object]) -> Outcome:
+        each_second()
         while True:
-            received = signal.sigwaitinfo({*_PASSED_ON, signal.SIGCHLD})
+            if not (received := signal.sigtimedwait({*_PASSED_ON, signal.SIGCHLD}, 1)):
+                each_second()
+                continue
             if received.si_signo != signal.SIGCHLD:
                 if not _reached_the_command_too(received):
                     with contextlib.suppress(OSError):

@@ -30,6 +30,8 @@ def spawn(
 ) -> tuple["subprocess.Popen[bytes]", socket.socket]:
     """Run `module` in a new interpreter, which does not inherit the caller's CUDA state as a fork would."""
     ours, theirs = socket.socketpair()
+    for end in (ours, theirs):
+        end.setblocking(True)  # Whatever the job's default timeout.
     package_home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     search_path = os.pathsep.join(map(os.path.abspath, [*filter(None, sys.path), package_home]))
     with theirs:
@@ -69,6 +71,12 @@ class Channel:
                 raise EOFError
             data += chunk
         return data
+
+    def has_news(self, seconds: float) -> bool:
+        """As `wait`, but in whole milliseconds, and safe in a job that has over 1,024 descriptors."""
+        poller = select.poll()
+        poller.register(self.connection, select.POLLIN)
+        return bool(poller.poll(seconds * 1000))
 
     def wait(self, seconds: float) -> bool:
         """Sleep, but wake and return True if the other end speaks or leaves."""

@@ -3,12 +3,23 @@
 import time
 from collections import defaultdict
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
 
-from gpumemd.sampling.nvml import Driver, if_offered, optional
-from gpumemd.sampling.readings import GpuOpened, Memory, MigReading, Sizes, highest
+from gpumemd.sampling.calls import MemoryCall, process_sizes, process_utilization
+from gpumemd.sampling.nvml import Driver, has_function, if_offered, optional
+from gpumemd.sampling.readings import GpuOpened, Memory, MigReading, Sizes, highest, total
+
+_PROCESS_LISTS = ("Compute", "Graphics", "MPSCompute")
+
+
+class _Instance(NamedTuple):
+    """Compute instances of one GPU instance share its memory, which is counted with the first."""
+
+    uuid: str
+    handle: Any
+    memory: MemoryCall | None
 
 
 class Device:
@@ -17,28 +28,24 @@ class Device:
     def __init__(self, driver: Driver, index: int) -> None:
         self.api = api = driver.api
         self.index = index
-        self._process_utilization = driver.process_utilization
         self.handle = api.nvmlDeviceGetHandleByIndex(index)
         self.uuid: str = api.nvmlDeviceGetUUID(self.handle)
-        self._instances: list[tuple[str, Any, bool]] = []
-        self._mig_enabled = False
+        version = 3 if has_function(api, "nvmlDeviceGetComputeRunningProcesses_v3") else 2
+        self._lists = [f"nvmlDeviceGet{kind}RunningProcesses_v{version}" for kind in _PROCESS_LISTS]
+        self._lists_in_use = set(self._lists)
         self._listed_lately: set[int] = set()
+        self._memory = self._memory_call(self.handle)
+        self._mig_enabled = False
+        self._instances: list[_Instance] = []
         self.find_mig_instances()
-
-        # Drivers before 510 have neither the v2 memory struct nor the v3 process lists.
-        has_v2 = if_offered(api.nvmlDeviceGetMemoryInfo, self.handle, pynvml.nvmlMemory_v2) is not None
-        self._memory_version = pynvml.nvmlMemory_v2 if has_v2 or self._mig_enabled else None
-        self._lists = [self._list_call(kind) for kind in ("Compute", "Graphics", "MPSCompute")]
         self.unified = not self._mig_enabled and self.memory() is None
 
-    def _list_call(self, kind: str) -> Any:
-        newest = getattr(self.api, f"nvmlDeviceGet{kind}RunningProcesses_v3")
-        try:
-            newest(self.handle)
-        except pynvml.NVMLError as error:
-            if error.value == pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
-                return getattr(self.api, f"nvmlDeviceGet{kind}RunningProcesses_v2", newest)
-        return newest
+    def _memory_call(self, handle: Any) -> MemoryCall:
+        if has_function(self.api, "nvmlDeviceGetMemoryInfo_v2"):
+            newer = MemoryCall(self.api, handle, v2=True)
+            if optional(newer.read):
+                return newer
+        return MemoryCall(self.api, handle, v2=False)
 
     def identity(self) -> GpuOpened:
         pci = optional(self.api.nvmlDeviceGetPciInfo, self.handle)
@@ -46,30 +53,34 @@ class Device:
         return GpuOpened(self.index, self.uuid, name, pci and pci.busId)
 
     def memory(self) -> Memory | None:
-        return _memory(if_offered(self.api.nvmlDeviceGetMemoryInfo, self.handle, self._memory_version))
+        return if_offered(self._memory.read)
 
     def used(self) -> int | None:
         """The watcher's one cheap read."""
-        info = if_offered(self.api.nvmlDeviceGetMemoryInfo, self.handle, self._memory_version)
-        return None if info is None else info.used
+        return if_offered(self._memory.used)
 
-    def processes(self) -> Sizes | None:
-        """Each process once, whichever lists it is in. Under MIG only the instances may be asked."""
+    def processes(self, everywhere: bool = True) -> Sizes | None:
+        """Each process once, whichever lists it is in. An empty list costs as much as a full one, so
+        without `everywhere` those that were empty are not asked. Under MIG only the instances may be."""
         if not self._instances:
-            return self._processes_of(self.handle)
-        sizes: Sizes = {}
-        for _, handle, _ in self._instances:
-            sizes.update(self._processes_of(handle) or {})
-        return sizes
+            return self._processes_of(self.handle, everywhere)
+        by_pid: dict[int, list[int | None]] = defaultdict(list)
+        for instance in self._instances:
+            for pid, size in (self._processes_of(instance.handle) or {}).items():
+                if instance.memory or pid not in by_pid:
+                    by_pid[pid].append(size)
+        return {pid: total(sizes) for pid, sizes in by_pid.items()}
 
-    def _processes_of(self, handle: Any) -> Sizes | None:
-        compute, *others = (optional(call, handle) for call in self._lists)
-        if compute is None:
+    def _processes_of(self, handle: Any, everywhere: bool = True) -> Sizes | None:
+        compute, *others = self._lists
+        sizes = optional(process_sizes, self.api, compute, handle)
+        if sizes is None:
             return None
-        sizes: Sizes = {process.pid: process.usedGpuMemory for process in compute}
-        for listed in others:
-            for process in listed or ():
-                sizes[process.pid] = highest(sizes.get(process.pid), process.usedGpuMemory)
+        for function in others:
+            if everywhere or function in self._lists_in_use:
+                listed = optional(process_sizes, self.api, function, handle) or {}
+                (self._lists_in_use.add if listed else self._lists_in_use.discard)(function)
+                sizes.update({pid: highest(sizes.get(pid), size) for pid, size in listed.items()})
         return sizes
 
     def utilization(self, pids: Collection[int], seconds: float) -> dict[int, float]:
@@ -77,27 +88,18 @@ class Device:
         listed_lately, self._listed_lately = self._listed_lately, set(pids)
         if not pids:
             return {}
-        samples = optional(self._utilization_samples, int((time.time() - seconds) * 1e6))
+        samples = optional(process_utilization, self.api, self.handle, int((time.time() - seconds) * 1e6))
         if samples is None:
             return {}
         percents = defaultdict(list)
-        for sample in samples:
-            if sample.pid and sample.smUtil <= 100:
-                percents[sample.pid].append(sample.smUtil)
+        for pid, percent in samples:
+            percents[pid].append(percent)
         busy = {pid: sum(values) / len(values) / 100 for pid, values in percents.items()}
         # No sample means idle, unless work is booked to PIDs that are not listed: some drivers number
         # the samples in the host's namespace and the list in the container's.
         if any(ratio and pid not in pids and pid not in listed_lately for pid, ratio in busy.items()):
             return {pid: busy[pid] for pid in pids if pid in busy}
         return {pid: busy.get(pid, 0.0) for pid in pids}
-
-    def _utilization_samples(self, since_microseconds: int) -> Any:
-        try:
-            return self._process_utilization(self.handle, since_microseconds)
-        except pynvml.NVMLError as error:
-            if error.value != pynvml.NVML_ERROR_NOT_FOUND:
-                raise
-            return []
 
     def lifetime_peaks(self, pids: Collection[int]) -> dict[int, int]:
         """The driver's own high-water marks, which it keeps only in accounting mode."""
@@ -126,26 +128,15 @@ class Device:
             handle = optional(api.nvmlDeviceGetMigDeviceHandleByIndex, self.handle, slot)
             if handle is None or (uuid := optional(api.nvmlDeviceGetUUID, handle)) is None:
                 continue
-            # Compute instances of one GPU instance share its memory, which is counted with the first.
             partition = optional(api.nvmlDeviceGetGpuInstanceId, handle)
-            self._instances.append((uuid, handle, partition is None or partition not in partitions))
+            is_first = partition is None or partition not in partitions
+            self._instances.append(_Instance(uuid, handle, self._memory_call(handle) if is_first else None))
             partitions.add(partition)
 
     def mig(self) -> list[MigReading]:
-        read = self.api.nvmlDeviceGetMemoryInfo
         return [
             MigReading(
-                uuid,
-                _memory(optional(read, handle, self._memory_version) or optional(read, handle))
-                if owns_memory
-                else None,
-                list(self._processes_of(handle) or ()),
+                uuid, optional(memory.read) if memory else None, list(self._processes_of(handle) or ())
             )
-            for uuid, handle, owns_memory in self._instances
+            for uuid, handle, memory in self._instances
         ]
-
-
-def _memory(info: Any) -> Memory | None:
-    if info is None:
-        return None
-    return Memory(info.total, info.used, info.free, getattr(info, "reserved", None))

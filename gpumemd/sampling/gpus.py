@@ -35,11 +35,13 @@ class Gpus:
         elif not self.pids_match:
             self.note = "this driver lists the host's PIDs, and this process has a PID namespace of its own"
 
-    def each(self, read: Callable[[Watcher], T]) -> list[T]:
+    def each(self, read: Callable[[Watcher], T | None]) -> list[T]:
+        """What `read` gives for each GPU, where it gives anything."""
         results = []
         for watcher in self.watchers:
             try:
-                results.append(read(watcher))
+                if result := read(watcher):
+                    results.append(result)
             except GpuError as error:
                 self.watchers = [other for other in self.watchers if other is not watcher]
                 self.note = f"GPU {watcher.device.index} failed: {error}"

@@ -9,8 +9,9 @@ import weakref
 from typing import Any
 
 from gpumemd.sampling import child
+from gpumemd.sampling.peaks import Peaks, Watch
 
-_ANSWER_SECONDS = 5.0
+_ANSWER_SECONDS = 2.0
 
 
 class Helper:
@@ -21,31 +22,55 @@ class Helper:
         self._channel = child.Channel(connection)
         self._owner = os.getpid()
         self._lock = threading.Lock()
-        self._patience = child.START_SECONDS
-        self._asked = 0
+        self.stalled = False  # An answer is overdue. Until it comes, nobody is kept waiting again.
         self.stop = weakref.finalize(self, _stop, process, connection, self._owner)
 
     @property
     def usable(self) -> bool:
         return self.stop.alive and os.getpid() == self._owner
 
-    def ask(self, question: object) -> Any:
-        """The answer, or None if the sampler has hung, crashed or been stopped."""
+    def ask(self, question: object, patience: float = _ANSWER_SECONDS) -> Any:
+        """The answer, or None if the sampler is stalled, has crashed or was stopped."""
         if not self.usable:
             return None
         with self._lock:
             try:
-                self._channel.connection.settimeout(self._patience)
-                self._asked += 1
+                if self.stalled:
+                    if not self._channel.has_news(0):
+                        return None
+                    self._channel.receive()
                 self._channel.send(question)
-                while self._asked:  # Answers to questions that Ctrl-C cut short come first.
-                    answer = self._channel.receive()
-                    self._asked -= 1
+                self.stalled = True
+                if not self._channel.has_news(patience):
+                    return None
+                answer, self.stalled = self._channel.receive(), False
             except (OSError, EOFError):
+                self.stalled = False
                 self.stop()
                 return None
-            self._patience = _ANSWER_SECONDS
             return answer
+
+
+class PeakHelper(Helper):
+    """A tracker, and the last peaks that it gave."""
+
+    def __init__(self) -> None:
+        super().__init__("gpumemd.sampling.tracker")
+        self._peaks = Peaks()
+
+    def watch(self, order: Watch, patience: float) -> None:
+        self._keep(self.ask(order, patience))
+
+    def peaks(self) -> Peaks:
+        if self.usable:
+            self._keep(self.ask(None))
+        return self._peaks
+
+    def _keep(self, peaks: Peaks | None) -> None:
+        self._peaks = peaks or self._peaks._replace(
+            peak_gpu_bytes=self._peaks.peak_gpu_bytes or None,
+            note="NVML hung or crashed, so the peaks are those until it last answered",
+        )
 
 
 def _stop(process: "subprocess.Popen[bytes]", connection: socket.socket, owner: int) -> None:

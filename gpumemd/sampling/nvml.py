@@ -1,7 +1,6 @@
 """The way into NVML: starting it, and telling a value that is missing from a GPU that is."""
 
 import contextlib
-import ctypes
 import os
 import resource
 from collections.abc import Callable
@@ -16,7 +15,6 @@ T = TypeVar("T")
 
 # Starting NVML maps memory in proportion to this limit: tens of GiB near 2^30.
 _MOST_OPEN_FILES = 8192
-_UTILIZATION_SAMPLES = 512
 
 _NOT_OFFERED = {
     pynvml.NVML_ERROR_NOT_SUPPORTED,
@@ -62,17 +60,8 @@ def if_offered(call: Callable[..., T], *args: object) -> T | None:
     return None
 
 
-def _process_utilization(handle: object, since_microseconds: int) -> Any:
-    """As pynvml's, which first asks for the size and so pays twice for a sample's costliest call."""
-    samples = (pynvml.c_nvmlProcessUtilizationSample_t * _UTILIZATION_SAMPLES)()
-    count, since = ctypes.c_uint(len(samples)), ctypes.c_ulonglong(since_microseconds)
-    call = pynvml._nvmlGetFunctionPointer("nvmlDeviceGetProcessUtilization")
-    status = call(handle, samples, ctypes.byref(count), since)
-    if status == pynvml.NVML_ERROR_INSUFFICIENT_SIZE:
-        return pynvml.nvmlDeviceGetProcessUtilization(handle, since_microseconds)
-    if status != pynvml.NVML_SUCCESS:
-        raise pynvml.NVMLError(status)
-    return samples[: count.value]
+def has_function(api: Any, name: str) -> bool:
+    return if_offered(api._nvmlGetFunctionPointer, name) is not None
 
 
 class Driver:
@@ -82,12 +71,10 @@ class Driver:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, _MOST_OPEN_FILES), hard))
         self.api: Any = pynvml
-        self.process_utilization: Callable[[Any, int], Any] = _process_utilization
         if directory := os.environ.get(SIMULATOR_VARIABLE):
             from gpumemd.simulator.nvml import SimulatedNvml
 
             self.api = SimulatedNvml(directory)
-            self.process_utilization = self.api.nvmlDeviceGetProcessUtilization
         try:
             self.api.nvmlInit()
             self.gpu_count: int = self.api.nvmlDeviceGetCount()

@@ -20,7 +20,7 @@ class Prober:
 
     def usage(self, pid: int) -> ProcessUsage:
         found = self._gpus.each(lambda watcher: self._on_gpu(watcher, pid)) if self._gpus.pids_match else []
-        gpus = tuple(filter(None, found))
+        gpus = tuple(found)
         note = self._gpus.note
         if any(watcher.level.processes is None for watcher in self._gpus.watchers):
             note = note or "the driver does not list this GPU's processes"

@@ -110,8 +110,10 @@ def parse_script(argv: list[str]) -> str | None:
             letter, value = option.groups()
             if letter and not value:
                 value = next(arguments, None)
-            if letter in ("c", "m"):
-                return value or None if letter == "m" else None
+            if letter == "c":
+                return None
+            if letter == "m":
+                return value or None
         elif not argument.startswith("--"):
             return os.path.basename(argument.rstrip("/")) or None
     return None

@@ -14,6 +14,7 @@ from gpumemd.sampling.tree import Member, Tree
 from gpumemd.sampling.watcher import Watcher
 
 _REFRESH_SECONDS = 0.1
+_SHORTEST_HOST_SECONDS = 0.004  # Host memory is touched page by page, and so moves little in less.
 
 
 class Tracker:
@@ -29,15 +30,17 @@ class Tracker:
 
     def serve(self, channel: Channel) -> None:
         """Answer each message with the peaks so far. The first was the order to start."""
-        next_tick = next_refresh = time.monotonic()
+        next_tick = next_refresh = next_host = time.monotonic()
         asked = True
         while True:
             now = time.monotonic()
             if asked or now >= next_refresh:
                 self._tree.refresh()
                 next_refresh = now + _REFRESH_SECONDS
-            self._tree.measure_host(wait=asked)
-            if changes := [level for level in self._gpus.each(Watcher.look) if level]:
+            if asked or now >= next_host:
+                self._tree.measure_host(wait=asked)
+                next_host = now + _SHORTEST_HOST_SECONDS
+            if changes := self._gpus.each(Watcher.look):
                 self._count(changes)
             if asked:
                 channel.send(self._peaks())

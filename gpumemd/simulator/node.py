@@ -77,12 +77,18 @@ class SimulatedNode:
         self.container_logs.mkdir(parents=True, exist_ok=True)
         self.driver_version = "580.0-simulated"
         self.driver_fault: Fault | None = None
+        self.missing_functions: list[str] = []
         self.gpus: list[SimulatedGpu] = []
         self._pids, self._serials = itertools.count(_FIRST_MADE_UP_PID), itertools.count()
         self.save()
 
     def save(self) -> None:
-        scene = {"version": self.driver_version, "fault": self.driver_fault, "gpus": self.gpus}
+        scene = {
+            "version": self.driver_version,
+            "fault": self.driver_fault,
+            "missing": self.missing_functions,
+            "gpus": self.gpus,
+        }
         draft = self.directory / "draft"
         draft.write_text(json.dumps(scene, default=lambda gpu: vars(gpu) | {"node": None}))
         draft.replace(self.directory / SCENE_FILE)

@@ -5,12 +5,14 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import pynvml
 
+from gpumemd.sampling.calls import PROCESS, UNKNOWN_SIZE, UTILIZATION
 from gpumemd.simulator import SCENE_FILE, SETTINGS_LOG
 
 Scene = dict[str, Any]
@@ -36,26 +38,38 @@ def _watts(gpu: Scene) -> int:
     return 70 + 6 * min(sum(process["busy"] for _, process in _processes(gpu)), 100)
 
 
-def _memory(gpu: Scene, version: int | None = None) -> SimpleNamespace:
-    used = gpu["unattributed"] + sum(process["size"] or 0 for _, process in _processes(gpu))
-    free = max(gpu["capacity"] - gpu["reserved"] - used, 0)
-    if version:
-        return SimpleNamespace(total=gpu["capacity"], reserved=gpu["reserved"], used=used, free=free)
-    return SimpleNamespace(total=gpu["capacity"], used=used + gpu["reserved"], free=free)
+def _memory_v1(gpu: Scene, words: Any) -> None:
+    used = gpu["reserved"] + gpu["unattributed"] + sum(each["size"] or 0 for _, each in _processes(gpu))
+    words[:] = gpu["capacity"], max(gpu["capacity"] - used, 0), used
 
 
-def _lister(kind: str) -> Callable[[Scene], list[SimpleNamespace]]:
-    return lambda gpu: [
-        SimpleNamespace(pid=pid, usedGpuMemory=process["size"])
-        for pid, process in _processes(gpu)
-        if kind in process["lists"]
-    ]
+def _memory_v2(gpu: Scene, words: Any) -> None:
+    older: list[int] = []
+    _memory_v1(gpu, older)
+    capacity, free, used = older
+    words[1:] = capacity, gpu["reserved"], free, used - gpu["reserved"]
 
 
-def _process_utilization(gpu: Scene, since: int) -> list[SimpleNamespace]:
+def _fill(buffer: Any, count: Any, entries: list[bytes]) -> None:
+    room, count[0] = count[0], len(entries)
+    if len(entries) > room:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_INSUFFICIENT_SIZE)
+    buffer.raw = b"".join(entries)
+
+
+def _list_processes(kind: str, gpu: Scene, count: Any, buffer: Any) -> None:
+    sizes = {pid: process["size"] for pid, process in _processes(gpu) if kind in process["lists"]}
+    entries = [PROCESS.pack(pid, UNKNOWN_SIZE if size is None else size, 0, 0) for pid, size in sizes.items()]
+    _fill(buffer, count, entries)
+
+
+def _process_utilization(gpu: Scene, buffer: Any, count: Any, since: Any) -> None:
     if not _busy(gpu):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
-    return [SimpleNamespace(pid=pid, smUtil=each["busy"]) for pid, each in _processes(gpu) if each["busy"]]
+    busy = {pid: process["busy"] for pid, process in _processes(gpu) if process["busy"]}
+    _fill(
+        buffer, count, [UTILIZATION.pack(pid, since.value, percent, 0, 0, 0) for pid, percent in busy.items()]
+    )
 
 
 def _accounting_stats(gpu: Scene, pid: int) -> SimpleNamespace:
@@ -72,9 +86,10 @@ _DEVICE_CALLS: dict[str, Callable[..., Any]] = {
     "nvmlDeviceGetUUID": lambda gpu: gpu["uuid"],
     "nvmlDeviceGetName": lambda gpu: os.fsencode(gpu["name"]).decode(),
     "nvmlDeviceGetPciInfo": lambda gpu: SimpleNamespace(busId=f"00000000:{gpu['uuid'][4:6].upper()}:00.0"),
-    "nvmlDeviceGetMemoryInfo": _memory,
+    "nvmlDeviceGetMemoryInfo": _memory_v1,
+    "nvmlDeviceGetMemoryInfo_v2": _memory_v2,
     **{
-        f"nvmlDeviceGet{kind}RunningProcesses_v{version}": _lister(kind)
+        f"nvmlDeviceGet{kind}RunningProcesses_v{version}": partial(_list_processes, kind)
         for kind in ("Compute", "Graphics", "MPSCompute")
         for version in (2, 3)
     },
@@ -142,8 +157,7 @@ class SimulatedNvml:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def call(handle: str, *args: Any) -> Any:
-            versioned = name + "_v2" if name == "nvmlDeviceGetMemoryInfo" and any(args) else name
-            gpu = self._gpu(handle, versioned)
+            gpu = self._gpu(handle, name)
             if name.startswith("nvmlDeviceSet"):
                 with open(self._directory / SETTINGS_LOG, "a") as log:
                     print(name, file=log)
@@ -151,6 +165,20 @@ class SimulatedNvml:
             if name not in _DEVICE_CALLS:
                 raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
             return _DEVICE_CALLS[name](gpu, *args)
+
+        return call
+
+    def _nvmlGetFunctionPointer(self, name: str) -> Callable[..., int]:
+        """The function as C has it: it fills the caller's buffers and returns a status."""
+        if name in self._load()["missing"]:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+
+        def call(*args: Any) -> int:
+            try:
+                getattr(self, name)(*args)
+            except pynvml.NVMLError as error:
+                return int(error.value)
+            return 0
 
         return call
 

@@ -14,7 +14,7 @@ from gpumemd.daemon.daemon import Daemon
 from gpumemd.daemon.trace import HISTORY_SECONDS
 from gpumemd.errors import Refusal
 from gpumemd.model import Client, Exit, Gpu, Host, Incident, Process, Series, Snapshot, TrimResult
-from gpumemd.web.filters import ByGpu, ByOwner, ByTime
+from gpumemd.web.filters import ByGpu, ByOwner, ByTime, no_unknown_filters
 
 _JSON = "application/json"
 _CHUNK_BYTES = 64 * 1024
@@ -24,7 +24,11 @@ class Problem(BaseModel):
     detail: str
 
 
-router = APIRouter(prefix="/v1", responses={"4XX": {"model": Problem, "description": "Refused"}})
+router = APIRouter(
+    prefix="/v1",
+    dependencies=[Depends(no_unknown_filters)],
+    responses={"4XX": {"model": Problem, "description": "Refused"}},
+)
 
 
 async def _daemon(request: Request) -> Any:

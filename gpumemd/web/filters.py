@@ -1,7 +1,7 @@
 """The query parameters that narrow a collection."""
 
 import time
-from dataclasses import replace
+from dataclasses import fields, replace
 from datetime import datetime
 from typing import Annotated
 
@@ -13,6 +13,15 @@ from gpumemd.model import Owner
 from gpumemd.quantities import parse_duration
 
 _TIME = "Unix seconds, an ISO 8601 time (the daemon's zone if it has none), or an age such as `2h`."
+
+
+_NAMES = {"seconds", "pools", *(field.name for field in (*fields(Selection), *fields(Owner)))} - {"owner"}
+
+
+async def no_unknown_filters(request: Request) -> None:
+    """A mistyped filter would otherwise give everybody's records as if they were the wanted ones."""
+    for name in request.query_params.keys() - _NAMES:
+        raise Refusal(422, f"there is no filter {name!r}; there are {', '.join(sorted(_NAMES))}")
 
 
 async def by_gpu(

@@ -17,7 +17,7 @@ def error_of(script):
 @pytest.mark.parametrize("missing", ["cuda", "numpy"])
 def test_a_missing_package_names_the_extra(missing):
     error = error_of(f"import sys; sys.modules[{missing!r}] = None; import gpumemd.cuda")
-    assert error.startswith("ImportError: gpumemd.cuda needs the cuda extra: pip install 'gpumemd[cuda]'")
+    assert error.startswith("ImportError: gpumemd.cuda needs the cuda extra: cuda-core")
 
 
 @pytest.mark.usefixtures("cuda")

@@ -1,11 +1,13 @@
 """GPUs and drivers that offer less, or other, than a data-centre card on a recent driver."""
 
 import os
+import time
 
 import psutil
 import pytest
 from pynvml import (
     NVML_ERROR_FUNCTION_NOT_FOUND,
+    NVML_ERROR_GPU_IS_LOST,
     NVML_ERROR_NO_PERMISSION,
     NVML_ERROR_NOT_SUPPORTED,
     NVML_ERROR_UNKNOWN,
@@ -13,6 +15,11 @@ from pynvml import (
 
 from gpumemd.units import GIB, MIB
 from harness import wait_for
+
+
+def put_in_a_container(node):
+    (node.proc("self") / "ns").mkdir(parents=True)
+    (node.proc("self") / "ns" / "pid").symlink_to("pid:[4026539999]")
 
 
 def test_a_gpu_that_shares_the_hosts_memory(node, gpu, serve):
@@ -59,8 +66,8 @@ def test_mig_without_the_right_to_ask_the_parent(node, gpu, serve):
 def test_what_an_old_driver_lacks_is_absent_and_not_logged(node, serve):
     gpu, pid = node.add_gpu(gpm=False), node.start_process("job")
     gpu.hold(pid, GIB, busy=50)
+    node.missing_functions = ["nvmlDeviceGetMemoryInfo_v2", "nvmlDeviceGetComputeRunningProcesses_v3"]
     gpu.faults = {
-        "GetMemoryInfo_v2": NVML_ERROR_FUNCTION_NOT_FOUND,
         "Processes_v3": NVML_ERROR_FUNCTION_NOT_FOUND,
         "Ecc": NVML_ERROR_NOT_SUPPORTED,
         "PowerUsage": NVML_ERROR_UNKNOWN,
@@ -105,8 +112,7 @@ def test_utilization_under_other_pids_is_no_false_zero(node, gpu, serve):
 def test_host_pids_in_a_container_never_name_a_local_process(
     version, with_a_stranger, note, node, gpu, serve
 ):
-    (node.proc("self") / "ns").mkdir(parents=True)
-    (node.proc("self") / "ns" / "pid").symlink_to("pid:[4026539999]")
+    put_in_a_container(node)
     node.driver_version = version
     gpu.hold(local := node.start_process("unrelated"), GIB)
     if with_a_stranger:
@@ -141,3 +147,51 @@ def test_the_sampler_lowers_its_open_file_limit(daemon):
     _, hard = psutil.Process(daemon.process.pid).rlimit(psutil.RLIMIT_NOFILE)
     [sampler] = wait_for(daemon.samplers)
     assert sampler.rlimit(psutil.RLIMIT_NOFILE)[0] == min(hard, 8192)
+
+
+def test_in_a_container_names_come_back_once_a_vanished_process_is_off_the_list(node, gpu, serve):
+    put_in_a_container(node)
+    gpu.hold(4_999_999, GIB)
+    gpu.hold(node.start_process("local"), GIB)
+    daemon = serve()
+    gpu.release(4_999_999)
+    daemon.wait_for_metric("process_info", 1, name="local")
+
+
+def test_a_process_in_two_mig_instances_is_summed(node, gpu, serve):
+    pid = node.start_process("job")
+    for size in (GIB, 2 * GIB):
+        gpu.add_mig_instance(10 * GIB).hold(pid, size)
+    scrape = serve().scrape()
+    assert (scrape.value("process_gpu_memory_bytes"), scrape.value("gpu_memory_unattributed_bytes")) == (
+        3 * GIB,
+        0,
+    )
+
+
+def test_a_graphics_process_is_seen_between_samples(node, gpu, serve):
+    daemon = serve("--interval", "1m")
+    gpu.hold(node.start_process("Xorg"), GIB, lists=["Graphics"])
+    time.sleep(0.5)
+    gpu.fail(NVML_ERROR_GPU_IS_LOST)  # Its incident shows what the watcher saw last.
+    [incident] = wait_for(lambda: daemon.get("/v1/incidents"))
+    assert [each["name"] for each in daemon.get(f"/v1/incidents/{incident['id']}")["holders"]] == ["Xorg"]
+
+
+def test_more_processes_than_the_first_buffer_holds(node, gpu, serve):
+    gpu.processes = {
+        pid: {"size": MIB, "busy": 1, "lists": ["Compute"]} for pid in range(4_999_000, 4_999_300)
+    }
+    node.save()
+    scrape = serve().scrape()
+    assert len(scrape.series("process_gpu_utilization_ratio")) == 300
+    assert scrape.value("workload_gpu_memory_bytes") == 300 * MIB
+
+
+def test_a_process_that_dies_while_the_list_fails_is_gone(node, gpu, daemon):
+    gpu.hold(pid := node.start_process("job"), GIB)
+    daemon.wait_for_metric("process_gpu_memory_bytes", GIB)
+    gpu.fail(NVML_ERROR_UNKNOWN, "RunningProcesses")
+    daemon.wait_for_metric("process_gpu_memory_bytes", None)
+    node.end_process(pid)
+    daemon.wait_for_metric("process_info", None)

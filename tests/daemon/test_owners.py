@@ -123,3 +123,4 @@ def test_filters_by_gpu_and_owner(node, serve):
     assert abs(process["started_at"] - time.time()) < 100
     assert pids(container_id=process["owner"]["container_id"][:12]) == [in_pod]
     assert daemon.http.get("/v1/processes/1").status_code == 404
+    assert "no filter 'slurm'" in daemon.http.get("/v1/processes?slurm=42").json()["detail"]

@@ -101,11 +101,13 @@ def test_an_end_on_a_nearly_full_gpu_is_inferred_and_not_counted(scene, node, gp
     assert scene.daemon.scrape().value("oom_events_total") == 0
 
 
-def test_an_end_after_a_reported_failure_adds_no_second_incident(scene, node):
-    scene = scene(20, 59)
+def test_the_ends_of_victim_and_culprit_add_no_second_incident(scene, node, gpu):
+    scene = scene(20, 10)
+    gpu.hold(scene.neighbor, 59 * GIB)
     scene.fail(2, 19, 19)
     node.end_process(scene.victim)
-    wait_for(lambda: scene.daemon.get("/v1/exited"))
+    node.end_process(scene.neighbor)
+    wait_for(lambda: len(scene.daemon.get("/v1/exited")) == 2)
     scene.daemon.next_sample()
     assert [each["kind"] for each in scene.daemon.get("/v1/incidents")] == ["oom"]
 

@@ -94,6 +94,7 @@ def test_served_figures_are_the_frameworks_own_and_a_trim_frees_memory(name, ser
     env, daemon = injected(package, setting), serve()
     worker = job(code, env=env)
     reserved, used = worker.value("own()")
+    daemon.wait_for_metric("pool_reserved_bytes", reserved, pool=pool, pid=worker.pid)
     daemon.wait_for_metric("pool_used_bytes", used, pool=pool, pid=worker.pid)
     daemon.next_sample()
     scrape = daemon.scrape()
@@ -122,10 +123,10 @@ def test_pinned_memory_is_a_host_pool(serve, job):
         """,
         env=injected("torch"),
     )
-    print(worker.value("torch.cuda.host_memory_stats()"))
+    live = worker.value("torch.cuda.host_memory_stats()['active_bytes.current']")
     scrape = daemon.wait_for_metric("pool_reserved_bytes", 192 * MIB, seconds=5, pool="pytorch-pinned")
     [used] = scrape.series("pool_used_bytes", pool="pytorch-pinned")
-    assert (used.value, "gpu" in used.labels) == (64 * MIB, False)
+    assert (used.value, "gpu" in used.labels) == (live, False)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -203,7 +204,7 @@ def test_a_job_that_only_imports_is_left_alone(package, job):
 def test_a_real_out_of_memory_error_is_counted_once(package, setting, code, serve):
     env, daemon = os.environ | injected(package, setting), serve()
     assert subprocess.run([sys.executable, "-c", f"import os, {package}\n{code}"], env=env).returncode == 1
-    [incident] = wait_for(lambda: daemon.get("/v1/incidents"), 5)
+    [incident] = wait_for(lambda: [each for each in daemon.get("/v1/incidents") if each["kind"] == "oom"])
     assert (incident["gpu"], incident["cause"], incident["count"]) == (0, "too_large", 1)
     assert daemon.scrape().value("oom_events_total", gpu=0) == 1
 

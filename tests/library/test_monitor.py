@@ -167,3 +167,22 @@ def test_the_import_loads_nothing(job):
         "import importlib, sys; before = set(sys.modules); import gpumemd; loaded = set(sys.modules) - before"
     )
     assert worker.value("list(loaded)") == ["gpumemd"]
+
+
+@pytest.mark.parametrize("fault", ["hang", "crash"])
+def test_peaks_that_were_read_survive_a_fault_of_another_gpu(fault, node, gpu):
+    other = node.add_gpu()
+    gpu.hold(ME, GIB)
+    with MemoryMonitor() as monitor:
+        other.fail(fault)
+    assert monitor.peak_gpu_bytes == GIB
+    assert "hung or crashed" in monitor.peaks.note
+
+
+def test_usage_goes_on_when_a_hung_driver_returns(gpu, job):
+    worker = job("import gpumemd; gpumemd.process_usage()")
+    gpu.fail("hang")
+    assert worker.value("[gpumemd.process_usage().gpu_memory_bytes for _ in range(100)]") == [None] * 100
+    gpu.heal()
+    gpu.hold(worker.pid, GIB)
+    wait_for(lambda: worker.value("gpumemd.process_usage().gpu_memory_bytes") == GIB)

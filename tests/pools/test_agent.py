@@ -201,3 +201,43 @@ def test_without_run_they_meet_in_a_private_directory_and_nowhere_else(scratch, 
         monkeypatch.setattr(os, "geteuid", lambda: private.stat().st_uid + 1)
         assert sockets.connect_to_daemon() is None
     assert listen(None) is None
+
+
+def test_a_job_that_waits_for_all_its_threads_ends(job):
+    worker = job(REGISTER + "client.add_pool('bad', lambda: None); client.report_oom(); import threading")
+    assert worker.value("threading.active_count()") == 1
+
+
+def test_a_job_that_closes_all_descriptors_keeps_its_new_ones(daemon, job):
+    worker = job(REGISTER + "import socket")
+    daemon.wait_for_metric("pool_used_bytes", 5)
+    worker.do("""
+        os.closerange(3, 1024)
+        ends = [end for _ in range(4) for end in socket.socketpair()]
+        for end in ends: end.send(b"mine")
+        state[1] = 6
+    """)
+    daemon.wait_for_metric("pool_used_bytes", 6)
+    assert worker.value("[end.recv(99, socket.MSG_DONTWAIT).decode() for end in ends]") == ["mine"] * 8
+
+
+def test_a_failure_is_not_lost_to_a_stalled_daemon(gpu, daemon, job):
+    worker = job(REGISTER)
+    daemon.wait_for_metric("pool_used_bytes", 5)
+    daemon.process.send_signal(signal.SIGSTOP)
+    worker.do("time.sleep(1.5); client.report_oom(1); os._exit(1)")
+    worker.finish()
+    daemon.process.send_signal(signal.SIGCONT)
+    daemon.wait_for_metric("oom_events_total", 1)
+
+
+def test_a_flurry_of_changes_stays_within_the_daemons_rate(daemon, job, capfd):
+    worker = job(REGISTER)
+    worker.do("""
+        for number in range(1000):
+            client.add_pool("busy", lambda number=number: (number, 0))
+            time.sleep(0.002)
+        client.report_oom(1)
+    """)
+    assert daemon.wait_for_metric("oom_events_total", 1).value("pool_reserved_bytes", pool="busy") == 999
+    assert "refused" not in capfd.readouterr().err

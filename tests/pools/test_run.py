@@ -147,3 +147,26 @@ def test_a_child_forked_before_any_gpu_work_gets_an_agent_of_its_own(daemon, job
         print(child)
     """)
     assert wait_for(lambda: daemon.get("/v1/clients"))[0]["pid"] == int(child)
+
+
+def test_it_runs_what_a_shell_would_and_adds_only_its_own_variables(scratch):
+    (scratch / "script").write_text('env | cut -d= -f1; echo "$1"')
+    (scratch / "script").chmod(0o755)
+    printed = gpumemd("run", scratch / "script", "a b", env={"PATH": os.environ["PATH"]}).stdout.splitlines()
+    assert set(printed) - {"PWD", "SHLVL", "_"} == {"PATH", "PYTHONPATH", "GPUMEMD_RUN_SOCKETS", "a b"}
+
+
+def test_the_printed_path_keeps_the_users_own():
+    assert gpumemd("inject", env=os.environ | {"PYTHONPATH": "/mine"}).stdout.endswith(":/mine\n")
+
+
+def test_registering_keeps_the_permission_to_trim_that_run_gave(daemon, job):
+    job(ADD_POOL, prefix=[*RUN, "--allow-trim"])
+    daemon.wait_for_metric("pool_used_bytes", 5)
+    assert daemon.get("/v1/clients")[0]["allow_trim"]
+
+
+def test_a_hung_gpu_does_not_keep_the_command_from_running(gpu):
+    gpu.fail("hang")
+    result = gpumemd("run", "echo", "ran")
+    assert (result.returncode, result.stdout, "NVML hung" in result.stderr) == (0, "ran\n", True)

@@ -50,7 +50,8 @@ def read_pinned(torch: Any) -> Iterator[PoolReading]:
     )
     reserved, used = (stats[name] for name in names)
     # Its peak is a sum of each block size's own peak, and so no true one.
-    yield PoolReading(f"{NAME}-pinned", None, reserved["current"], used["current"])
+    # And PyTorch 2.11 misses some frees, so that its live figure can outgrow the pool.
+    yield PoolReading(f"{NAME}-pinned", None, reserved["current"], min(used["current"], reserved["current"]))
 
 
 def _uuid(torch: Any, device: int) -> str:
