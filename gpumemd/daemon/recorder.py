@@ -37,7 +37,7 @@ class Recorder:
         self.ooms_on_unknown_gpus = 0
         self._waiting: dict[Hashable, Event] = {}  # For the watcher's account of their moment.
         self._open: dict[Hashable, tuple[float, Incident]] = {}  # A repeat is counted with these.
-        self._repeated: set[Hashable] = set()
+        self._changed: set[Hashable] = set()
         self._exits: list[Exit] = []
         self._explained_at: dict[int | None, float] = {}  # Victims and culprits, whose ends are no news.
         self._budgets: dict[int | None, RateLimit] = {}
@@ -146,7 +146,7 @@ class Recorder:
         elif key in self._open:
             _, incident = self._open[key]
             self._open[key] = now, replace(incident, count=incident.count + count, last_time=unix_time(now))
-            self._repeated.add(key)
+            self._changed.add(key)
         else:
             return False
         return True
@@ -162,20 +162,25 @@ class Recorder:
             gpu = event.gpu
             unseen = gpu and gpu.reading and (gpu.last_look or 0) < event.at + _SETTLE_SECONDS
             if final or not unseen or now > event.at + _LONGEST_WAIT_SECONDS:
-                incident = self._complete(self._waiting.pop(key))
-                log.warning("incident %s: %a", incident.id, incident.verdict)
-                self._open[key] = event.at, incident
-                if incident.kind == "oom":
-                    self._explained_at[incident.culprit_pid] = now
-                self._repeated.add(key)
-        self._store.save([self._open[key][1] for key in self._repeated], self._exits)
-        self._repeated, self._exits = set(), []
+                self._open_incident(key, self._waiting.pop(key))
+        self._store.save([self._open[key][1] for key in self._changed], self._exits)
+        self._changed, self._exits = set(), []
         horizon = now - REPEAT_SECONDS
         self._open = {key: entry for key, entry in self._open.items() if entry[0] > horizon}
         live = self._node.processes
         self._explained_at = {
             pid: at for pid, at in self._explained_at.items() if at > horizon or pid in live
         }
+
+    def _open_incident(self, key: Hashable, event: Event) -> None:
+        incident = self._complete(event)
+        if incident.inferred and incident.pid in self._explained_at:  # By a report that was still waiting.
+            return
+        if incident.kind == "oom":
+            self._explained_at[incident.culprit_pid] = event.at
+        log.warning("incident %s: %a", incident.id, incident.verdict)
+        self._open[key] = event.at, incident
+        self._changed.add(key)
 
     def _complete(self, event: Event) -> Incident:
         gpu = event.gpu

@@ -101,15 +101,21 @@ def test_an_end_on_a_nearly_full_gpu_is_inferred_and_not_counted(scene, node, gp
     assert scene.daemon.scrape().value("oom_events_total") == 0
 
 
-def test_the_ends_of_victim_and_culprit_add_no_second_incident(scene, node, gpu):
-    scene = scene(20, 10)
-    gpu.hold(scene.neighbor, 59 * GIB)
-    scene.fail(2, 19, 19)
-    node.end_process(scene.victim)
-    node.end_process(scene.neighbor)
-    wait_for(lambda: len(scene.daemon.get("/v1/exited")) == 2)
-    scene.daemon.next_sample()
-    assert [each["kind"] for each in scene.daemon.get("/v1/incidents")] == ["oom"]
+def test_the_ends_of_victim_and_culprit_add_no_second_incident(node, gpu, serve):
+    victim, neighbor = node.start_process("victim"), node.start_process("neighbor")
+    gpu.hold(victim, 20 * GIB)
+    daemon = serve("--interval", "3s")  # So that all this happens before the incident is complete.
+    gpu.hold(neighbor, 59 * GIB)
+    time.sleep(0.5)
+    daemon.put("victim", pid=victim, ooms=[{"requested_bytes": 2 * GIB}])
+    time.sleep(0.5)
+    node.end_process(neighbor)
+    node.end_process(victim)
+    wait_for(lambda: len(daemon.get("/v1/exited")) == 2)
+    daemon.next_sample()
+    assert [(each["kind"], each["culprit_pid"]) for each in daemon.get("/v1/incidents")] == [
+        ("oom", neighbor)
+    ]
 
 
 def test_an_xid_is_an_incident(scene, gpu):
