@@ -144,7 +144,8 @@ class Node:
             gpu = self._by_uuid[uuid_key(reading.level.uuid)]
             if gpu.problem:
                 log.info("GPU %d is back", gpu.index)
-            gpu.reading, gpu.problem, gpu.last_look = reading, None, sample.last_look
+            gpu.reading, gpu.problem = reading, None
+            gpu.last_look, gpu.longest_gap = sample.last_look, sample.longest_gap
             gpu.usable_bytes = reading.memory.used + reading.memory.free if reading.memory else None
             for instance in reading.mig:
                 self._by_uuid[uuid_key(instance.uuid)] = gpu

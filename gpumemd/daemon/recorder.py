@@ -185,7 +185,8 @@ class Recorder:
     def _complete(self, event: Event) -> Incident:
         gpu = event.gpu
         if gpu and gpu.level and not event.moment:
-            around = gpu.moments_between(event.at - _SETTLE_SECONDS, event.at + _SETTLE_SECONDS)
+            next_look = event.at + max(_SETTLE_SECONDS, gpu.longest_gap)
+            around = gpu.moments_between(event.at - _SETTLE_SECONDS, next_look)
             event.moment = _fullest(list(around))
         traces = (
             labelled

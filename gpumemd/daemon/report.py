@@ -2,7 +2,15 @@
 
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    field_validator,
+)
 from pydantic_core import PydanticCustomError
 from pydantic_core.core_schema import ValidationInfo
 
@@ -17,7 +25,13 @@ from gpumemd.protocol import (
     uuid_key,
 )
 
-Size = Annotated[int, Field(ge=0, le=LARGEST_SIZE)]
+
+def _whole(number: object) -> object:
+    """Some languages write every number with a point."""
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+Size = Annotated[int, Field(ge=0, le=LARGEST_SIZE), BeforeValidator(_whole)]
 Name = Annotated[str, StringConstraints(min_length=1, max_length=LONGEST_NAME)]
 Uuid = Annotated[
     str,

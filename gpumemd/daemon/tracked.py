@@ -101,6 +101,7 @@ class TrackedGpu:
         self.reading: GpuReading | None = None  # None while it is down.
         self.problem: str | None = None
         self.last_look: float | None = None
+        self.longest_gap = 0.0  # Between looks, in its last sample.
         self.level: Level | None = None
         self.holdings: dict[int, TrackedHolding] = {}  # Replaced, never changed: moments share it.
         self.recent: deque[Moment] = deque()

@@ -20,7 +20,7 @@ def _user_lookup(uid: int) -> Lookup[str]:
         except KeyError:
             return None
 
-    return Lookup(name)  # The directory service may be slow or away.
+    return Lookup(name, wait_seconds=0.25)  # The directory service may be slow or away.
 
 
 def user_name(uid: int) -> str:

@@ -33,7 +33,9 @@ def scene(node, gpu, serve):
     return lambda victim_gib, neighbor_gib: Scene(node, gpu, serve, victim_gib, neighbor_gib)
 
 
-def test_a_neighbor_that_grew_at_the_last_moment_is_named(scene, gpu):
+@pytest.mark.parametrize("watch_interval", ["20ms", "0"])
+def test_a_neighbor_that_grew_at_the_last_moment_is_named(watch_interval, scene, gpu, monkeypatch):
+    monkeypatch.setenv("GPUMEMD_WATCH_INTERVAL", watch_interval)
     scene = scene(20, 10)
     gpu.hold(scene.neighbor, 59 * GIB)
     incident = scene.fail(2, 19, 19)

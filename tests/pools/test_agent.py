@@ -156,7 +156,7 @@ def test_a_framework_is_found_when_it_comes_later_and_fails_alone(with_torch, da
 
 
 def test_pytorchs_failures_need_no_call_even_in_the_first_instant(with_torch, daemon):
-    code = REGISTER + "import torch; torch.cuda.init(); torch._C.observers[0](0, 600, 850, 0); os._exit(1)"
+    code = REGISTER + "import torch; torch.cuda.init(); torch._C.observers[0](0, 600, 500, 0); os._exit(1)"
     subprocess.run([sys.executable, "-c", code], env=os.environ | with_torch)
     [incident] = wait_for(lambda: daemon.get("/v1/incidents"))
     assert (incident["gpu"], incident["requested_bytes"], incident["cause"]) == (0, 600, "own_limit")
@@ -239,5 +239,6 @@ def test_a_flurry_of_changes_stays_within_the_daemons_rate(daemon, job, capfd):
             time.sleep(0.002)
         client.report_oom(1)
     """)
-    assert daemon.wait_for_metric("oom_events_total", 1).value("pool_reserved_bytes", pool="busy") == 999
+    daemon.wait_for_metric("oom_events_total", 1)
+    daemon.wait_for_metric("pool_reserved_bytes", 999, pool="busy")
     assert "refused" not in capfd.readouterr().err

@@ -132,7 +132,7 @@ def test_a_bad_report_names_its_field_and_the_last_good_one_stays(daemon, connec
         assert client.receive() == {"error": response.json()["detail"]}
     daemon.next_sample()
     assert [series.value for series in daemon.scrape().series("pool_used_bytes")] == [5, 5]
-    client.connection.sendall(b"\r\n" + json.dumps({"pools": [pool(used=7)]}).encode() + b"\r\n")
+    client.connection.sendall(b"\r\n" + json.dumps({"pools": [pool(used=7.0)]}).encode() + b"\r\n")
     daemon.wait_for_metric("pool_used_bytes", 7, pid=os.getpid())
 
 
