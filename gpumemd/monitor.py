@@ -52,8 +52,8 @@ class MemoryMonitor:
 
     def stop(self) -> None:
         """Take a last sample and end the sampling process. The peaks stay readable."""
-        helper, self._peaks, self._helper = self._helper, self.peaks, None
-        if helper:
+        if helper := self._helper:
+            self._peaks, self._helper = helper.peaks(last=True), None
             helper.stop()
 
     @property

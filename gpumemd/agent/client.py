@@ -12,10 +12,11 @@ from collections.abc import Callable
 
 from gpumemd import counters, sockets
 from gpumemd.agent import adapters, failures, libcuda
+from gpumemd.agent.inventory import Inventory, Read
 from gpumemd.agent.link import Json, Link, links_to_runs
 from gpumemd.agent.manners import WarySocket, start_unseen_thread
 from gpumemd.agent.pools import PoolReading, checked_size, checked_uuid, clean_name
-from gpumemd.protocol import MOST_OOMS, MOST_POOLS
+from gpumemd.protocol import MOST_OOMS
 from gpumemd.ratelimit import RateLimit
 
 INTERVAL_SECONDS = 1.0
@@ -29,7 +30,6 @@ class Client:
         self.closed = False
         self._name: str | None = None
         self._allow_trim = self._announced = False
-        self._own_pools: dict[tuple[str, str | None], Callable[[], PoolReading]] = {}
         self._pools: list[PoolReading] = []
         self._ooms: deque[Json] = deque(maxlen=100_000)
         self._urgent_reports = RateLimit(per_second=10, burst=100)
@@ -40,6 +40,7 @@ class Client:
         self._links = [self._daemon, *links_to_runs()]
         self._sending = threading.Lock()
         self._adapters = adapters.Adapters(self._on_oom)
+        self._inventory = Inventory(self._adapters, self._complain)
         self._alarm: list[WarySocket] = []
         self._finished = threading.Event()
         try:
@@ -64,7 +65,7 @@ class Client:
     def add_pool(
         self,
         name: str,
-        read: Callable[[], tuple[int, int]],
+        read: Read,
         *,
         gpu: object = None,
         within: str | None = None,
@@ -78,20 +79,14 @@ class Client:
         if not name or not callable(read):
             raise ValueError("a pool needs a name, and a function that returns (reserved_bytes, used_bytes)")
         parent = clean_name(within) if within else None
-        blank = PoolReading(clean_name(name), checked_uuid(gpu), 0, 0, within=parent, trim=trim)
-
-        def take_reading() -> PoolReading:
-            reserved, used = map(checked_size, read())
-            if used > reserved:
-                raise ValueError(f"read() gave more used bytes ({used}) than reserved ({reserved})")
-            return blank._replace(reserved_bytes=reserved, used_bytes=used)
-
-        self._own_pools = self._own_pools | {blank.key: take_reading}
+        self._inventory.add(
+            PoolReading(clean_name(name), checked_uuid(gpu), 0, 0, within=parent, trim=trim), read
+        )
         self._wake()
 
     def remove_pool(self, name: str) -> None:
         """Stop reporting the added pools of this name."""
-        self._own_pools = {key: read for key, read in self._own_pools.items() if key[0] != clean_name(name)}
+        self._inventory.remove(clean_name(name))
         self._wake()
 
     def report_oom(self, requested_bytes: int | None = None, *, gpu: object = None) -> None:
@@ -210,47 +205,14 @@ class Client:
         if "error" in message:
             self._complain("the daemon refused a report", message["error"])
             self._daemon.resend()
-        elif request := message.get("trim"):
-            self._report(
-                {"trimmed": {"id": request["id"], **self._trim(request["pool"], request["keep_bytes"])}}
-            )
-
-    def _trim(self, name: str | None, keep_bytes: int) -> Json:
-        chosen = {pool.key: pool for pool in self._read_pools() if pool.trim and name in (None, pool.name)}
-        if not (self._allow_trim and chosen):
-            return {
-                "error": f"the client has no pool {f'named {name!r} ' if name else ''}that can be trimmed"
-            }
-        # Nested pools first, so that their parents can pass the memory on.
-        for pool in sorted(chosen.values(), key=lambda pool: not pool.within):
-            try:
-                if pool.trim and pool.reserved_bytes > keep_bytes:
-                    pool.trim(keep_bytes)
-            except Exception as error:
-                return {"error": clean_name(f"trimming {pool.name!r} failed: {error!r}")}
-        names = {pool.name for pool in chosen.values()}
-        released = sum(
-            max(chosen[pool.key].reserved_bytes - pool.reserved_bytes, 0)
-            for pool in self._read_pools()
-            if pool.key in chosen and pool.within not in names
-        )
-        return {"released_bytes": released}
-
-    def _read_pools(self) -> list[PoolReading]:
-        pools = {pool.key: pool for pool in self._adapters.read()}
-        for key, read in self._own_pools.items():
-            try:
-                pools[key] = read()
-            except Exception as error:
-                self._complain(f"pool {key[0]!r} is left out", repr(error))
-        if len(pools) > MOST_POOLS:
-            self._complain("some pools are left out", f"a client may have {MOST_POOLS}")
-        return list(pools.values())[:MOST_POOLS]
+        elif self._allow_trim and (request := message.get("trim")):
+            answer = self._inventory.trim(request["pool"], request["keep_bytes"])
+            self._report({"trimmed": {"id": request["id"], **answer}})
 
     def _report(self, events: Json) -> None:
         waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
         ooms = len(self._ooms)  # Later ones wait for a reading that is newer than they are.
-        self._pools = self._read_pools()
+        self._pools = self._inventory.read()
         self._send(events, ooms)
         for sent in waiting:
             sent.set()

@@ -66,7 +66,7 @@ def run(
     outcome = running.wait(each_second=helper.peaks)
     seconds = time.monotonic() - started
 
-    peaks = helper.peaks()
+    peaks = helper.peaks(last=True)
     collector.finish()
     report = summary.as_json(peaks, collector, outcome, seconds, host)
     text = summary.as_text(report)

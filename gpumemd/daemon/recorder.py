@@ -59,34 +59,28 @@ class Recorder:
             if self._count_repeat(key, oom.count, now):
                 return
         uuid = gpu.uuid if gpu else place(self._node, oom.gpu)[1]
-        own = PoolSum()
-        pools = [
-            pool
-            for pool in top_level_device_pools(client)
-            if self._node.find_gpu(pool.report.gpu) is gpu
-            and (gpu or uuid in (None, place(self._node, pool.report.gpu)[1]))
-        ]
-        for pool in pools:
-            own.add(pool)
-        subject = Holder(
+        event = Event(kind="oom", gpu=gpu, uuid=uuid, at=now, count=oom.count, requested=oom.requested_bytes)
+        event.subject = self._victim(client, gpu, uuid, oom.limit_bytes)
+        self._await_evidence(key, event)
+
+    def _victim(
+        self, client: TrackedClient, gpu: TrackedGpu | None, uuid: str | None, limit: int | None
+    ) -> Holder:
+        """The client as it describes itself, with its pools on the GPU where it failed."""
+        own, has_pools = PoolSum(), False
+        for pool in top_level_device_pools(client):
+            index, pool_uuid = place(self._node, pool.report.gpu)
+            is_there = index == gpu.index if gpu else uuid in (None, pool_uuid)
+            if is_there:
+                own.add(pool)
+                has_pools = True
+        return Holder(
             pid=client.pid,
             name=client.name,
             owner=client.owner,
-            pool_reserved_bytes=own.reserved if pools else None,
-            pool_used_bytes=own.used if pools else None,
-            pool_limit_bytes=oom.limit_bytes or own.limit,
-        )
-        self._await_evidence(
-            key,
-            Event(
-                kind="oom",
-                gpu=gpu,
-                uuid=uuid,
-                at=now,
-                count=oom.count,
-                subject=subject,
-                requested=oom.requested_bytes,
-            ),
+            pool_reserved_bytes=own.reserved if has_pools else None,
+            pool_used_bytes=own.used if has_pools else None,
+            pool_limit_bytes=limit or own.limit,
         )
 
     def _only_gpu_of(self, client: TrackedClient) -> TrackedGpu | None:

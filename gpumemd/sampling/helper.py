@@ -61,9 +61,10 @@ class PeakHelper(Helper):
     def watch(self, order: Watch, patience: float) -> None:
         self._keep(self.ask(order, patience))
 
-    def peaks(self) -> Peaks:
+    def peaks(self, last: bool = False) -> Peaks:
+        """Only the `last` waits for a fresh PSS or USS, since reading those stalls the job."""
         if self.usable:
-            self._keep(self.ask(None))
+            self._keep(self.ask(last))
         return self._peaks
 
     def _keep(self, peaks: Peaks | None) -> None:

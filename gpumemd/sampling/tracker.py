@@ -29,16 +29,16 @@ class Tracker:
         self._sizes_unknown = not gpus.pids_match
 
     def serve(self, channel: Channel) -> None:
-        """Answer each message with the peaks so far. The first was the order to start."""
+        """Answer each message with the peaks so far. It says whether it is the last."""
         next_tick = next_refresh = next_host = time.monotonic()
-        asked = True
+        asked = is_first_or_last = True  # The order to start was the first.
         while True:
             now = time.monotonic()
             if asked or now >= next_refresh:
                 self._tree.refresh()
                 next_refresh = now + _REFRESH_SECONDS
             if asked or now >= next_host:
-                self._tree.measure_host(wait=asked)
+                self._tree.measure_host(wait=asked and is_first_or_last)
                 next_host = now + _SHORTEST_HOST_SECONDS
             if changes := self._gpus.each(Watcher.look):
                 self._count(changes)
@@ -49,7 +49,7 @@ class Tracker:
             if next_tick <= now:
                 next_tick += self._watch.interval
             if asked := channel.wait(next_tick - time.monotonic()):
-                channel.receive()
+                is_first_or_last = channel.receive()
 
     def _count(self, changes: list[Level]) -> None:
         for level in changes:
