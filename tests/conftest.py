@@ -25,7 +25,7 @@ def succeeds(*command):
 
 NEEDS = {
     "gpu": (sys.executable, "-c", "import pynvml; pynvml.nvmlInit(); assert pynvml.nvmlDeviceGetCount()"),
-    "root": ("setpriv", "--reuid=65534", "unshare", "--version"),
+    "root": (sys.executable, "-c", "import os; assert not os.getuid(); os.setuid(65534)"),
     "namespaces": ("unshare", "--pid", "--mount", "--fork", "--mount-proc", "true"),
     "chromium": ("chromium", "--version"),
     "promtool": ("promtool", "--version"),

@@ -21,9 +21,10 @@ class Trimmer:
         named = [each for each in self._registry if request.client in (each.id, each.name, str(each.pid))]
         if not named:
             raise Refusal(404, f"no client has the ID, name or PID {request.client!r}")
-        permitted = [client for client in named if uid in (0, client.uid)]
+        permitted = [client for client in named if uid in (0, client.uid) or not client.line]
         if not permitted:
             raise Refusal(403, f"client {request.client!r} belongs to another user")
+        # If none is willing, the first one's refusal says why. An HTTP client never is.
         willing = [client for client in permitted if client.allow_trim] or permitted
         return list(await asyncio.gather(*(self.trim(client, request) for client in willing)))
 
