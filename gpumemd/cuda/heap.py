@@ -1,6 +1,5 @@
 """Counted allocations of one kind of memory on one stream."""
 
-import threading
 from collections.abc import Callable
 
 import numpy as np
@@ -28,7 +27,6 @@ class Heap:
         self._stream = lane.stream
         # It is opened on first use, because some kinds create a pool that not every driver has.
         self._allocate: Callable[..., core.Buffer] | None = None
-        self._opening = threading.RLock()
 
     def allocate(self, shape: Shape, dtype: DTypeLike = np.uint8) -> Buffer:
         """Allocate an uninitialized buffer with this element count or shape."""
@@ -68,8 +66,9 @@ class Heap:
         self.lane.synchronize_gpu()
 
     def close(self) -> None:
-        """Let go of the resource. A pool of its own is destroyed once the last buffer from it is freed."""
-        self._allocate = None
+        if self.kind.trimmed_on_close and self._allocate:
+            with current(self.lane.context):
+                self.kind.resource_for(self._stream).trim(0)
 
     def _allocate_unusual(self, extents: tuple[int, ...], dtype: DTypeLike) -> Buffer:
         if all(extents):
@@ -79,10 +78,9 @@ class Heap:
         return empty
 
     def _open(self) -> Callable[..., core.Buffer]:
-        with self._opening, current(self.lane.context):
-            if self._allocate is None:
-                self._allocate = self.kind.create_resource(self._stream).allocate
-            return self._allocate
+        with current(self.lane.context):
+            self._allocate = self.kind.resource_for(self._stream).allocate
+        return self._allocate
 
     def _report_oom(self, nbytes: int) -> None:
         if self.kind.on_gpu:

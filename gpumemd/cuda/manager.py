@@ -29,7 +29,7 @@ class BufferManager:
     - `gpu_sync`: plain GPU memory, which goes back to the GPU as soon as it is freed.
     - `cpu`: ordinary host memory.
     - `pinned`: page-locked host memory.
-    - `pinned_pool`: the same, from a pool that this manager keeps until it is closed.
+    - `pinned_pool`: the same, from a pool that keeps freed memory until a manager that used it closes.
     - `managed`: memory that migrates between the GPU and the host.
     """
 
@@ -126,7 +126,7 @@ class BufferManager:
             self.pool.trim_to(nbytes)
 
     def close(self) -> None:
-        """Wait for the stream and let go of the pinned and managed pools. Live buffers stay valid."""
+        """Wait for the stream and give back the free memory of `pinned_pool`. Live buffers stay valid."""
         self.synchronize()
         for heap in self._heaps.values():
             heap.close()

@@ -1,5 +1,6 @@
 """The memory resource behind each kind of buffer."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from gpumemd.cuda.pool import MemoryPool
 from gpumemd.cuda.toolkit import call, core, current, driver, keep_freed_memory
+
+ResourceFinder = Callable[[core.Stream], core.MemoryResource]
 
 
 class PlainGpuResource(core.MemoryResource):  # type: ignore[misc]
@@ -53,11 +56,32 @@ def _gpu_pool(stream: core.Stream) -> core.MemoryResource:
     return pool.resource if pool else PlainGpuResource(stream)
 
 
-def _pinned_pool(_: core.Stream) -> core.MemoryResource:
+def one_per_gpu(create: Callable[[], core.MemoryResource]) -> ResourceFinder:
+    """Share a pool for the life of the process.
+
+    Each pool reserves a vast range of addresses, and one that ended with its last buffer would be destroyed
+    while that buffer's release is still queued.
+    """
+    pools: dict[int, core.MemoryResource] = {}
+    lock = threading.RLock()
+
+    def find(stream: core.Stream) -> core.MemoryResource:
+        gpu = stream.device.device_id
+        with lock:
+            if gpu not in pools:
+                pools[gpu] = create()
+            return pools[gpu]
+
+    return find
+
+
+@one_per_gpu
+def _pinned_pool() -> core.MemoryResource:
     return keep_freed_memory(core.PinnedMemoryResource(core.PinnedMemoryResourceOptions()))
 
 
-def _managed_pool(_: core.Stream) -> core.MemoryResource:
+@one_per_gpu
+def _managed_pool() -> core.MemoryResource:
     return core.ManagedMemoryResource(core.ManagedMemoryResourceOptions())
 
 
@@ -67,9 +91,10 @@ class Kind:
 
     name: str
     counted_as: str
-    create_resource: Callable[[core.Stream], core.MemoryResource]
+    resource_for: ResourceFinder
     on_gpu: bool = False
     on_host: bool = False
+    trimmed_on_close: bool = False
 
 
 KINDS = {
@@ -79,7 +104,7 @@ KINDS = {
         Kind("gpu_sync", "gpu", PlainGpuResource, on_gpu=True),
         Kind("cpu", "cpu", lambda _: PageableResource(), on_host=True),
         Kind("pinned", "pinned", PinnedResource, on_host=True),
-        Kind("pinned_pool", "pinned_pool", _pinned_pool, on_host=True),
+        Kind("pinned_pool", "pinned_pool", _pinned_pool, on_host=True, trimmed_on_close=True),
         Kind("managed", "managed", _managed_pool, on_gpu=True, on_host=True),
     )
 }

@@ -2,10 +2,11 @@ import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from gpumemd import counters
-from gpumemd.units import MIB
+from gpumemd.units import GIB, MIB
 
 np = pytest.importorskip("numpy")
 
@@ -83,6 +84,32 @@ class TestAllocation:
         del closed
         gc.collect()
         assert np.array_equal(contents(manager, buffer), noise(MIB))
+
+
+@pytest.mark.parametrize("kind", ["gpu", "pinned_pool", "managed"])
+class TestSharedPools:
+    def test_more_managers_reserve_no_more_addresses(self, cuda, manager, kind):
+        buffers = [manager.allocate(kind, 8)]
+        before = psutil.Process().memory_info().vms
+        buffers += [cuda.BufferManager().allocate(kind, 8) for _ in range(8)]
+        assert psutil.Process().memory_info().vms - before < 8 * GIB
+
+    def test_each_buffer_is_dropped_while_the_next_manager_works(self, cuda, kind):
+        for value in range(200):
+            with cuda.BufferManager() as manager:
+                buffer = manager.copy_from(np.full(3, value), kind)
+                assert contents(manager, buffer).tolist() == [value] * 3
+
+
+def test_closing_gives_back_the_free_memory_of_the_pinned_pool(cuda):
+    with cuda.BufferManager() as manager:
+        pool = cuda.resources.KINDS["pinned_pool"].resource_for(manager.stream).attributes
+        live = manager.copy_from(noise(1000), "pinned_pool")
+        manager.pinned_pool(256 * MIB).close()
+        manager.synchronize()
+        assert pool.reserved_mem_current >= 256 * MIB
+    assert pool.reserved_mem_current < 256 * MIB
+    assert np.array_equal(live, noise(1000))
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
-import contextlib
 import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -50,18 +50,17 @@ def test_contiguity_agrees_with_numpy(cuda):
     assert found == [view.flags.c_contiguous for view in views]
 
 
-def test_racing_threads_create_one_resource(cuda, monkeypatch):
+def test_racing_threads_create_one_pool_per_gpu(cuda):
     created = []
 
-    def create_slowly(_):
-        created.append(resource := cuda.resources.PageableResource())
+    @cuda.resources.one_per_gpu
+    def find_pool():
+        created.append(pool := object())
         time.sleep(0.05)
-        return resource
+        return pool
 
-    monkeypatch.setattr(cuda.heap, "current", contextlib.nullcontext)
-    heap = cuda.heap.Heap(
-        cuda.resources.Kind("cpu", "cpu", create_slowly), cuda.streams.Lane(None, None, None)
-    )
+    streams = [SimpleNamespace(device=SimpleNamespace(device_id=gpu)) for gpu in [0, 1] * 4]
     with ThreadPoolExecutor(8) as threads:
-        assert [buffer.size for buffer in threads.map(heap.allocate, range(1, 9))] == list(range(1, 9))
-    assert len(created) == 1
+        found = list(threads.map(find_pool, streams))
+    assert len(created) == len(set(found)) == 2
+    assert found == found[:2] * 4
