@@ -54,8 +54,12 @@ def as_text(report: Json) -> str:
             ours, whole = size_or_dash(each["peak_bytes"]), size_or_dash(each["device_peak_bytes"])
             lines.append(f"  {'on GPU ' + str(each['gpu']):<17} {ours} (the whole GPU: {whole})")
 
-    on_gpu = [each for each in report["processes"] if each["peak_gpu_bytes"] or each["pools"]]
-    others = [each for each in report["processes"] if each not in on_gpu and each["peak_host_bytes"]]
+    on_gpu, others = [], []
+    for process in report["processes"]:
+        if process["peak_gpu_bytes"] or process["pools"]:
+            on_gpu.append(process)
+        elif process["peak_host_bytes"]:
+            others.append(process)
     if shown := on_gpu + others[:_MOST_HOST_ONLY_ROWS]:
         lines += ["", f"  {'PID':>8}  {'PEAK GPU':>10}  {'PEAK HOST':>10}  PROCESS"]
     for process in shown:

@@ -38,9 +38,13 @@ def _ecc_errors(api: Any, gpu: Any) -> dict[str, int]:
     return {name: read(gpu, kind, pynvml.NVML_VOLATILE_ECC) for name, kind in _ECC_ERRORS.items()}
 
 
-def _remapped_rows(api: Any, gpu: Any) -> dict[str, int]:
-    correctable, uncorrectable, *_ = api.nvmlDeviceGetRemappedRows(gpu)
-    return {"correctable": correctable, "uncorrectable": uncorrectable}
+def _row_remapping(api: Any, gpu: Any) -> dict[str, Any]:
+    correctable, uncorrectable, pending, failed = api.nvmlDeviceGetRemappedRows(gpu)
+    return {
+        "remapped_rows": {"correctable": correctable, "uncorrectable": uncorrectable},
+        "row_remap_pending": bool(pending),
+        "row_remap_failed": bool(failed),
+    }
 
 
 _EVERY_SAMPLE: dict[str, Read] = {
@@ -54,9 +58,6 @@ _EVERY_SAMPLE: dict[str, Read] = {
 _SLOW_CHANGING: dict[str, Read] = {
     "power_limit_watts": lambda api, gpu: api.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000,
     "ecc_errors": _ecc_errors,
-    "remapped_rows": _remapped_rows,
-    "row_remap_pending": lambda api, gpu: bool(api.nvmlDeviceGetRemappedRows(gpu)[2]),
-    "row_remap_failed": lambda api, gpu: bool(api.nvmlDeviceGetRemappedRows(gpu)[3]),
 }
 _COSTLY: dict[str, Read] = {
     "energy_joules": lambda api, gpu: api.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000,
@@ -78,16 +79,18 @@ class SensorReader:
     def __init__(self, device: Device) -> None:
         self._api, self._handle = device.api, device.handle
         self._values: dict[str, Any] = {}
+        self._remapping: dict[str, Any] = {}
         self._gpm = optional(_Gpm.where_supported, self._api, self._handle)
         self._events = optional(self._subscribe_to_xids)
 
     def read(self) -> dict[str, Any]:
         self._refresh(_EVERY_SAMPLE)
         rates = optional(self._gpm.read) if self._gpm else None
-        return self._values | (rates or {})
+        return self._values | self._remapping | (rates or {})
 
     def refresh_slow_changing(self) -> None:
         self._refresh(_SLOW_CHANGING)
+        self._remapping = optional(_row_remapping, self._api, self._handle) or {}
 
     def refresh_costly(self) -> None:
         self._refresh(_COSTLY)
