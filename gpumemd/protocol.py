@@ -12,3 +12,8 @@ UUID_PATTERN = r"^(([Gg][Pp][Uu]|[Mm][Ii][Gg])-[!-~]{1,96}|[0-9A-Fa-f-]{36})$"
 def uuid_key(uuid: str) -> str:
     """Frameworks give UUIDs with and without the prefix, and in either case."""
     return uuid.strip().lower().removeprefix("gpu-").removeprefix("mig-")
+
+
+def pool_key(name: str, gpu: str | None) -> tuple[str, str | None]:
+    """What tells one of a client's pools from the others."""
+    return name, gpu and uuid_key(gpu)

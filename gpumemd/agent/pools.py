@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gpumemd.protocol import LARGEST_SIZE, LONGEST_NAME, UUID_PATTERN, uuid_key
+from gpumemd.protocol import LARGEST_SIZE, LONGEST_NAME, UUID_PATTERN, pool_key
 
 
 class PoolReading(NamedTuple):
@@ -28,7 +28,7 @@ class PoolReading(NamedTuple):
 
     @property
     def key(self) -> tuple[str, str | None]:
-        return self.name, self.gpu and uuid_key(self.gpu)
+        return pool_key(self.name, self.gpu)
 
     def as_json(self) -> dict[str, Any]:
         reported = zip(self._fields[: self._fields.index("trim")], self, strict=False)

@@ -47,11 +47,15 @@ def top_level_device_pools(client: TrackedClient) -> list[TrackedPool]:
     return [pool for pool in client.pools.values() if pool.report.gpu and not pool.report.within]
 
 
-def is_process_of(client: TrackedClient, process: TrackedProcess) -> bool:
+def process_of(node: Node, client: TrackedClient) -> TrackedProcess | None:
+    """The process that the driver lists under the client's PID, unless that is another one."""
+    process = node.processes.get(client.pid) if client.pid else None
+    if not process:
+        return None
     if client.identity:
-        return client.identity.is_same(process.identity)
+        return process if client.identity.is_same(process.identity) else None
     # It ended before it could be identified, or /proc hides it.
-    return client.pid == process.pid and (not process.identity or client.uid in (None, process.identity.uid))
+    return process if not process.identity or client.uid in (None, process.identity.uid) else None
 
 
 def place(node: Node, uuid: str | None) -> tuple[int | None, str | None]:
@@ -73,9 +77,7 @@ class Ledger:
             self._enter_pools(client)
 
     def _enter_pools(self, client: TrackedClient) -> None:
-        process = self._node.processes.get(client.pid or 0)
-        if process and (self._node.driver_uses_other_pids or not is_process_of(client, process)):
-            process = None
+        process = None if self._node.driver_uses_other_pids else process_of(self._node, client)
         workload = client.identity.workload if client.identity else client.owner.workload()
         for pool in top_level_device_pools(client):
             gpu = self._node.find_gpu(pool.report.gpu)

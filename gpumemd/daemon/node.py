@@ -124,11 +124,11 @@ class Node:
         self._take_down(gpu, reason)
 
     def _take_down(self, gpu: TrackedGpu, reason: str) -> None:
-        gpu.reading, gpu.problem = None, gpu.problem or reason
+        gpu.problem = gpu.problem or reason
         self._forget_figures(gpu, time.monotonic())
 
     def _forget_figures(self, gpu: TrackedGpu, now: float) -> None:
-        gpu.level = None
+        gpu.reading = gpu.level = None
         for trace in (gpu.used, gpu.unattributed, *(holding.memory for holding in gpu.holdings.values())):
             trace.set(now, None)
         gpu.sum_workloads(now)
@@ -228,7 +228,6 @@ class Node:
         """Once a sample: read the processes' host side, and drop what is no longer true."""
         for gpu in self.gpus:
             if gpu.reading and now - (gpu.last_look or 0) > self._settings.interval + _STALE_AFTER_SECONDS:
-                gpu.reading = None
                 self._forget_figures(gpu, now)
         nameless = [process for process in self.processes.values() if not process.identity]
         if nameless and self._are_local(self.processes):

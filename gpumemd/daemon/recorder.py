@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
 from gpumemd.daemon.clients import Registry, TrackedClient
@@ -24,7 +24,7 @@ _SETTLE_SECONDS = 0.05  # What filled the GPU just before a failure is seen at t
 _LONGEST_WAIT_SECONDS = 3.0
 
 
-def _fullest(moments: list[Moment]) -> Moment | None:
+def _fullest(moments: Iterable[Moment]) -> Moment | None:
     return max(moments, key=lambda moment: moment.level.used or 0, default=None)
 
 
@@ -93,28 +93,21 @@ class Recorder:
         if not (gpu.usable_bytes and gpu.level) or process.pid in self._explained_at:
             return
         moments = gpu.moments_between(when - RECENT_SECONDS, when)
-        moment = _fullest([moment for moment in moments if moment.holdings.get(process.pid) is holding])
+        moment = _fullest(moment for moment in moments if moment.holdings.get(process.pid) is holding)
         if not moment or (moment.level.used or 0) < NEARLY_FULL * gpu.usable_bytes:
             return
-        key = ("suspected_oom", process.workload, process.name, gpu)
-        if not self._count_repeat(key, 1, when):
-            subject = Holder(pid=process.pid, name=process.name, owner=process.owner)
-            event = Event(
-                kind="suspected_oom", gpu=gpu, uuid=gpu.uuid, at=when, subject=subject, moment=moment
-            )
-            self._await_evidence(key, event)
+        subject = Holder(pid=process.pid, name=process.name, owner=process.owner)
+        event = Event(kind="suspected_oom", gpu=gpu, uuid=gpu.uuid, at=when, subject=subject, moment=moment)
+        self._record(("suspected_oom", process.workload, process.name, gpu), event)
 
     def xid(self, gpu: TrackedGpu, code: int) -> None:
-        key, now = ("xid", gpu, code), time.monotonic()
-        if not self._count_repeat(key, 1, now):
-            self._await_evidence(key, Event(kind="xid", gpu=gpu, uuid=gpu.uuid, at=now, xid=code))
+        event = Event(kind="xid", gpu=gpu, uuid=gpu.uuid, at=time.monotonic(), xid=code)
+        self._record(("xid", gpu, code), event)
 
     def gpu_lost(self, gpu: TrackedGpu, reason: str) -> None:
-        key, now = ("gpu_lost", gpu), time.monotonic()
-        if not self._count_repeat(key, 1, now):
-            last = gpu.recent[-1] if gpu.recent else None
-            event = Event(kind="gpu_lost", gpu=gpu, uuid=gpu.uuid, at=now, reason=reason, moment=last)
-            self._await_evidence(key, event)
+        now, last = time.monotonic(), gpu.recent[-1] if gpu.recent else None
+        event = Event(kind="gpu_lost", gpu=gpu, uuid=gpu.uuid, at=now, reason=reason, moment=last)
+        self._record(("gpu_lost", gpu), event)
 
     def process_ended(self, process: TrackedProcess, when: float) -> None:
         mean = process.mean_utilization
@@ -133,6 +126,10 @@ class Recorder:
                 simulated=self._simulated,
             )
         )
+
+    def _record(self, key: Hashable, event: Event) -> None:
+        if not self._count_repeat(key, event.count, event.at):
+            self._await_evidence(key, event)
 
     def _count_repeat(self, key: Hashable, count: int, now: float) -> bool:
         if waiting := self._waiting.get(key):
@@ -181,7 +178,7 @@ class Recorder:
         if gpu and gpu.level and not event.moment:
             next_look = event.at + max(_SETTLE_SECONDS, gpu.longest_gap)
             around = gpu.moments_between(event.at - _SETTLE_SECONDS, next_look)
-            event.moment = _fullest(list(around))
+            event.moment = _fullest(around)
         traces = (
             labelled
             for labelled in self._history.traces(self._node, self._registry)

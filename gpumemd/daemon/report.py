@@ -22,7 +22,7 @@ from gpumemd.protocol import (
     MOST_POOLS,
     MOST_REPORT_BYTES,
     UUID_PATTERN,
-    uuid_key,
+    pool_key,
 )
 
 
@@ -65,7 +65,7 @@ class PoolReport(Strict):
 
     @property
     def key(self) -> tuple[str, str | None]:
-        return self.name, self.gpu and uuid_key(self.gpu)
+        return pool_key(self.name, self.gpu)
 
 
 class OomReport(Strict):

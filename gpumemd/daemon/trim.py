@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from gpumemd.daemon.clients import Registry, TrackedClient
-from gpumemd.daemon.ledger import is_process_of
+from gpumemd.daemon.ledger import process_of
 from gpumemd.daemon.node import Node
 from gpumemd.daemon.report import SocketTrimRequest, TrimRequest
 from gpumemd.errors import Refusal
@@ -45,5 +45,5 @@ class Trimmer:
         )
 
     def _driver_figure(self, client: TrackedClient) -> int | None:
-        process = self._node.processes.get(client.pid or 0)
-        return process.gpu_memory if process and is_process_of(client, process) else None
+        process = process_of(self._node, client)
+        return process.gpu_memory if process else None

@@ -28,14 +28,18 @@ def _processes(gpu: Scene) -> list[tuple[int, Scene]]:
     return [(int(pid), process) for part in (gpu, *gpu["mig"]) for pid, process in part["processes"].items()]
 
 
-def _busy(gpu: Scene) -> int:
-    if gpu["mig"]:
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+def _load_percent(gpu: Scene) -> int:
     return min(sum(process["busy"] for _, process in _processes(gpu)), 100)
 
 
+def _busy(gpu: Scene) -> int:
+    if gpu["mig"]:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    return _load_percent(gpu)
+
+
 def _watts(gpu: Scene) -> int:
-    return 70 + 6 * min(sum(process["busy"] for _, process in _processes(gpu)), 100)
+    return 70 + 6 * _load_percent(gpu)
 
 
 def _memory_v1(gpu: Scene, words: Any) -> None:
