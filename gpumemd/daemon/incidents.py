@@ -25,6 +25,7 @@ class Event:
     at: float
     count: int = 1
     subject: Holder | None = None
+    listed_pid: int | None = None  # The subject's PID in the driver's list, if that is known.
     pools: dict[TrackedHolding, PoolSum] = field(default_factory=dict)
     requested: int | None = None
     xid: int | None = None
@@ -66,7 +67,7 @@ def make_incident(event: Event, timeline: tuple[Series, ...], simulated: bool) -
     if not subject:
         return incident
 
-    listed = next((holder for holder in holders if subject.pid and holder.pid == subject.pid), None)
+    listed = next((holder for holder in holders if holder.pid and holder.pid == event.listed_pid), None)
     neighbors = [holder for holder in holders if holder is not listed]
     victim = subject
     if listed:

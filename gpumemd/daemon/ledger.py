@@ -50,7 +50,7 @@ def top_level_device_pools(client: TrackedClient) -> list[TrackedPool]:
 def process_of(node: Node, client: TrackedClient) -> TrackedProcess | None:
     """The process that the driver lists under the client's PID, unless that is another one."""
     process = node.processes.get(client.pid) if client.pid else None
-    if not process:
+    if not process or node.driver_uses_other_pids:
         return None
     if client.identity:
         return process if client.identity.is_same(process.identity) else None
@@ -77,7 +77,7 @@ class Ledger:
             self._enter_pools(client)
 
     def _enter_pools(self, client: TrackedClient) -> None:
-        process = None if self._node.driver_uses_other_pids else process_of(self._node, client)
+        process = process_of(self._node, client)
         workload = client.identity.workload if client.identity else client.owner.workload()
         for pool in top_level_device_pools(client):
             gpu = self._node.find_gpu(pool.report.gpu)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from gpumemd.daemon.clients import Registry, TrackedClient
 from gpumemd.daemon.history import History
 from gpumemd.daemon.incidents import LOOKBACK_SECONDS, Event, make_incident, unix_time
-from gpumemd.daemon.ledger import Ledger, PoolSum, place, top_level_device_pools
+from gpumemd.daemon.ledger import Ledger, PoolSum, place, process_of, top_level_device_pools
 from gpumemd.daemon.node import RECENT_SECONDS, Node
 from gpumemd.daemon.report import OomReport
 from gpumemd.daemon.store import Store
@@ -61,6 +61,7 @@ class Recorder:
         uuid = gpu.uuid if gpu else place(self._node, oom.gpu)[1]
         event = Event(kind="oom", gpu=gpu, uuid=uuid, at=now, count=oom.count, requested=oom.requested_bytes)
         event.subject = self._victim(client, gpu, uuid, oom.limit_bytes)
+        event.listed_pid = None if self._node.driver_uses_other_pids else client.pid
         self._await_evidence(key, event)
 
     def _victim(
@@ -84,7 +85,7 @@ class Recorder:
         )
 
     def _only_gpu_of(self, client: TrackedClient) -> TrackedGpu | None:
-        process = self._node.processes.get(client.pid or 0)
+        process = process_of(self._node, client)
         gpus = list(process.holdings) if process else self._node.gpus
         return gpus[0] if len(gpus) == 1 else None
 
@@ -96,8 +97,9 @@ class Recorder:
         moment = _fullest(moment for moment in moments if moment.holdings.get(process.pid) is holding)
         if not moment or (moment.level.used or 0) < NEARLY_FULL * gpu.usable_bytes:
             return
-        subject = Holder(pid=process.pid, name=process.name, owner=process.owner)
-        event = Event(kind="suspected_oom", gpu=gpu, uuid=gpu.uuid, at=when, subject=subject, moment=moment)
+        event = Event(kind="suspected_oom", gpu=gpu, uuid=gpu.uuid, at=when, moment=moment)
+        event.subject = Holder(pid=process.pid, name=process.name, owner=process.owner)
+        event.listed_pid = process.pid
         self._record(("suspected_oom", process.workload, process.name, gpu), event)
 
     def xid(self, gpu: TrackedGpu, code: int) -> None:

@@ -126,6 +126,41 @@ def test_host_pids_in_a_container_never_name_a_local_process(
     assert note in daemon.get("/v1/gpus")[0]["note"]
 
 
+class TestAClientWhosePidIsAStrangersOnTheHost:
+    @pytest.fixture
+    def client(self, node, gpu, serve, connect):
+        put_in_a_container(node)
+        node.driver_version = "535.104"
+        node.add_gpu()
+        node.proc(os.getpid()).mkdir()  # /proc hides it, so only its PID is left to go by.
+        gpu.hold(os.getpid(), 10 * GIB)
+        self.daemon, client = serve(), connect()
+        client.send(name="local", allow_trim=True)
+        wait_for(lambda: self.daemon.get("/v1/clients"))
+        return client
+
+    def test_its_trim_gets_no_credit_for_what_the_stranger_frees(self, gpu, client, connect):
+        asker = connect()
+        asker.send(trim={"client": "local"})
+        request = client.receive()["trim"]
+        gpu.hold(os.getpid(), 7 * GIB)
+        client.send(trimmed={"id": request["id"], "released_bytes": GIB})
+        [result] = asker.receive()["results"]
+        assert (result["pool_released_bytes"], result.get("driver_released_bytes")) == (GIB, None)
+
+    def test_its_oom_is_not_put_on_the_strangers_gpu(self, client):
+        client.send(ooms=[{"requested_bytes": GIB}])
+        [incident] = wait_for(lambda: self.daemon.get("/v1/incidents"))
+        assert (incident["kind"], incident.get("gpu")) == ("oom", None)
+
+    def test_its_incident_does_not_give_it_the_strangers_memory(self, gpu, client):
+        client.send(ooms=[{"requested_bytes": GIB, "gpu": gpu.uuid}])
+        [incident] = wait_for(lambda: self.daemon.get("/v1/incidents"))
+        holders = self.daemon.get(f"/v1/incidents/{incident['id']}")["holders"]
+        sizes = {holder.get("name"): holder.get("memory_bytes") for holder in holders}
+        assert sizes == {"local": None, None: 10 * GIB}
+
+
 def test_no_gpu_is_no_failure_and_later_ones_are_found(node, serve):
     daemon = serve()
     scrape = daemon.scrape()
