@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, SupportsInt
+from typing import Any, SupportsInt, TypeVar, cast
 
 from gpumemd.cuda.toolkit import call, core, driver, find_device, gpu_uuid, keep_freed_memory
 
@@ -14,8 +14,23 @@ PRIMARY_NAME = "gpumemd"
 log = logging.getLogger(__name__)
 
 _lock = threading.RLock()
-_primaries: "dict[int, MemoryPool | None]" = {}
+_shared: dict[tuple[Callable[[core.Device], object], int], object] = {}
 _by_handle: "weakref.WeakValueDictionary[int, MemoryPool]" = weakref.WeakValueDictionary()
+
+T = TypeVar("T")
+
+
+def one_per_gpu(create: Callable[[core.Device], T], gpu: core.Device) -> T:
+    """Return the pool that `create` makes for this GPU, once, and that then lasts as long as the process.
+
+    Each pool reserves a vast range of addresses, and one that ended with its last buffer would be destroyed
+    while that buffer's release is still queued.
+    """
+    key = create, gpu.device_id
+    with _lock:
+        if key not in _shared:
+            _shared[key] = create(gpu)
+        return cast(T, _shared[key])
 
 
 class MemoryPool:
@@ -37,14 +52,10 @@ class MemoryPool:
         """Return whether this GPU and its driver have memory pools."""
         return bool(find_device(device).properties.memory_pools_supported)
 
-    @classmethod
-    def primary(cls, device: core.Device | int = 0) -> "MemoryPool | None":
+    @staticmethod
+    def primary(device: core.Device | int = 0) -> "MemoryPool | None":
         """Return gpumemd's own pool on this GPU, or None if it cannot have one."""
-        gpu = find_device(device)
-        with _lock:
-            if gpu.device_id not in _primaries:
-                _primaries[gpu.device_id] = cls._create(gpu) if cls.supported(gpu) else None
-            return _primaries[gpu.device_id]
+        return one_per_gpu(MemoryPool._create, find_device(device))
 
     @classmethod
     def wrap(
@@ -69,6 +80,8 @@ class MemoryPool:
 
     @classmethod
     def _create(cls, gpu: core.Device) -> "MemoryPool | None":
+        if not cls.supported(gpu):
+            return None
         try:
             # Without options, cuda-core would hand out the default pool, which other libraries share.
             resource = keep_freed_memory(core.DeviceMemoryResource(gpu, core.DeviceMemoryResourceOptions()))

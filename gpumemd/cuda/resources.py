@@ -1,15 +1,12 @@
 """The memory resource behind each kind of buffer."""
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from gpumemd.cuda.pool import MemoryPool
+from gpumemd.cuda.pool import MemoryPool, one_per_gpu
 from gpumemd.cuda.toolkit import call, core, current, driver, keep_freed_memory
-
-ResourceFinder = Callable[[core.Stream], core.MemoryResource]
 
 
 class PlainGpuResource(core.MemoryResource):  # type: ignore[misc]
@@ -56,33 +53,20 @@ def _gpu_pool(stream: core.Stream) -> core.MemoryResource:
     return pool.resource if pool else PlainGpuResource(stream)
 
 
-def one_per_gpu(create: Callable[[], core.MemoryResource]) -> ResourceFinder:
-    """Share a pool for the life of the process.
-
-    Each pool reserves a vast range of addresses, and one that ended with its last buffer would be destroyed
-    while that buffer's release is still queued.
-    """
-    pools: dict[int, core.MemoryResource] = {}
-    lock = threading.RLock()
-
-    def find(stream: core.Stream) -> core.MemoryResource:
-        gpu = stream.device.device_id
-        with lock:
-            if gpu not in pools:
-                pools[gpu] = create()
-            return pools[gpu]
-
-    return find
-
-
-@one_per_gpu
-def _pinned_pool() -> core.MemoryResource:
+def _new_pinned_pool(_: core.Device) -> core.MemoryResource:
     return keep_freed_memory(core.PinnedMemoryResource(core.PinnedMemoryResourceOptions()))
 
 
-@one_per_gpu
-def _managed_pool() -> core.MemoryResource:
+def _pinned_pool(stream: core.Stream) -> core.MemoryResource:
+    return one_per_gpu(_new_pinned_pool, stream.device)
+
+
+def _new_managed_pool(_: core.Device) -> core.MemoryResource:
     return core.ManagedMemoryResource(core.ManagedMemoryResourceOptions())
+
+
+def _managed_pool(stream: core.Stream) -> core.MemoryResource:
+    return one_per_gpu(_new_managed_pool, stream.device)
 
 
 @dataclass(frozen=True)
@@ -91,7 +75,7 @@ class Kind:
 
     name: str
     counted_as: str
-    resource_for: ResourceFinder
+    resource_for: Callable[[core.Stream], core.MemoryResource]
     on_gpu: bool = False
     on_host: bool = False
     trimmed_on_close: bool = False

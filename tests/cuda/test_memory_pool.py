@@ -21,7 +21,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def no_pools_yet(monkeypatch):
-    monkeypatch.setattr(pool_module, "_primaries", {})
+    monkeypatch.setattr(pool_module, "_shared", {})
     monkeypatch.setattr(pool_module, "_by_handle", weakref.WeakValueDictionary())
 
 
