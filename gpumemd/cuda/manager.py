@@ -14,7 +14,7 @@ from gpumemd.cuda.layout import Shape
 from gpumemd.cuda.pool import MemoryPool
 from gpumemd.cuda.resources import KINDS
 from gpumemd.cuda.streams import ForeignStream, Lane, adopt
-from gpumemd.cuda.toolkit import core, current
+from gpumemd.cuda.toolkit import context_of, core, current
 
 
 class BufferManager:
@@ -37,7 +37,7 @@ class BufferManager:
         self.stream = adopt(stream)
         self.pool = MemoryPool.primary(self.stream.device)
         self._trim_pool = trim_pool
-        self._lane = Lane(self.stream, self.stream.context, self.stream.device)
+        self._lane = Lane(self.stream, context_of(self.stream), self.stream.device)
         self._heaps = {name: Heap(kind, self._lane) for name, kind in KINDS.items()}
         self._in_flight = transfer.InFlight()
         self.gpu = self._heaps["gpu"].allocate

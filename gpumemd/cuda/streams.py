@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from gpumemd.cuda.toolkit import call, core, current, driver, find_device
+from gpumemd.cuda.toolkit import call, context_of, core, current, driver, find_device
 
 NULL_STREAM, LEGACY_STREAM, PER_THREAD_STREAM = 0, 1, 2
 
@@ -17,7 +17,7 @@ class Lane:
     """A stream with its context. A default stream has none of its own, and is another stream on each GPU."""
 
     stream: core.Stream
-    context: core.Context
+    context: int
     device: core.Device = field(compare=False)
 
     def synchronize(self) -> None:
@@ -52,7 +52,7 @@ def adopt(stream: ForeignStream | int | None) -> core.Stream:
     borrowed = core.Stream.from_handle(handle)
     if isinstance(stream, int):
         return borrowed
-    with current(borrowed.context):
+    with current(context_of(borrowed)):
         return _start_current_gpu().create_stream(stream)
 
 

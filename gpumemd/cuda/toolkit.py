@@ -7,7 +7,7 @@ from typing import Any
 import cuda.bindings.driver as driver  # type: ignore[import-untyped, import-not-found, unused-ignore]
 import cuda.core as core  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
-__all__ = ["call", "core", "current", "driver", "find_device", "gpu_uuid", "keep_freed_memory"]
+__all__ = ["call", "context_of", "core", "current", "driver", "find_device", "gpu_uuid", "keep_freed_memory"]
 
 
 def call(function: Callable[..., tuple[Any, ...]], *args: object) -> Any:
@@ -33,10 +33,15 @@ def gpu_uuid(device: core.Device) -> str:
     return f"GPU-{device.uuid}"
 
 
+def context_of(stream: core.Stream) -> int:
+    """Return a handle to keep: cuda-core gives out none once Python is exiting, when buffers are freed."""
+    return int(stream.context.handle)
+
+
 @contextmanager
-def current(context: core.Context) -> Iterator[None]:
+def current(context: int) -> Iterator[None]:
     """Make `context` current for a while: the calling thread may have none, or that of another GPU."""
-    call(driver.cuCtxPushCurrent, context.handle)
+    call(driver.cuCtxPushCurrent, context)
     try:
         yield
     finally:

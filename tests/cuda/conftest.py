@@ -43,8 +43,10 @@ def counted():
 def stall(torch):
     """Return a function that keeps a stream busy for a while, so that work out of order gives wrong data."""
 
-    def stall(stream):
-        with torch.cuda.stream(torch.cuda.ExternalStream(stream.__cuda_stream__()[1])):
-            torch.cuda._sleep(200_000_000)
+    def stall(stream, cycles=200_000_000):
+        handle, legacy = stream.__cuda_stream__()[1], 1
+        same = torch.cuda.default_stream() if handle == legacy else torch.cuda.ExternalStream(handle)
+        with torch.cuda.stream(same):
+            torch.cuda._sleep(cycles)
 
     return stall

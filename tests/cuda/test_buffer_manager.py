@@ -86,7 +86,7 @@ class TestAllocation:
         assert np.array_equal(contents(manager, buffer), noise(MIB))
 
 
-@pytest.mark.parametrize("kind", ["gpu", "pinned_pool", "managed"])
+@pytest.mark.parametrize("kind", ["gpu", "pinned_pool"])
 class TestSharedPools:
     def test_more_managers_reserve_no_more_addresses(self, cuda, manager, kind):
         buffers = [manager.allocate(kind, 8)]

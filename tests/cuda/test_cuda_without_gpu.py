@@ -53,14 +53,13 @@ def test_contiguity_agrees_with_numpy(cuda):
 def test_racing_threads_create_one_pool_per_gpu(cuda):
     created = []
 
-    @cuda.resources.one_per_gpu
-    def find_pool():
+    def create(_):
         created.append(pool := object())
         time.sleep(0.05)
         return pool
 
-    streams = [SimpleNamespace(device=SimpleNamespace(device_id=gpu)) for gpu in [0, 1] * 4]
+    gpus = [SimpleNamespace(device_id=index) for index in [0, 1] * 4]
     with ThreadPoolExecutor(8) as threads:
-        found = list(threads.map(find_pool, streams))
+        found = list(threads.map(lambda gpu: cuda.pool.one_per_gpu(create, gpu), gpus))
     assert len(created) == len(set(found)) == 2
     assert found == found[:2] * 4

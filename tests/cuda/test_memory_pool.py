@@ -98,6 +98,7 @@ def test_a_wrapped_pool_is_read_but_not_reconfigured(manager, foreign):
     pool = MemoryPool.wrap(foreign.handle, 0, "theirs")
     with foreign.allocate(8 * MIB, stream=manager.stream):
         assert pool.used == 8 * MIB
+    manager.synchronize()  # The fixture is about to destroy the pool.
     assert foreign.attributes.release_threshold == threshold
 
 
