@@ -1,77 +1,86 @@
 """Compare BufferManager with bare cuda-core and with PyTorch. It needs a GPU, the cuda extra and torch.
 
-Each figure is the median of rounds that alternate between the two sides. A missed target exits with 1.
+A round times one side right after the other, and each figure is a median over the rounds, the ratio too: a
+virtual machine's speed can halve from one second to the next. A missed target exits with 1.
 """
 
-import math
-import statistics
 import sys
-import timeit
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from math import prod
+from statistics import median
+from timeit import timeit
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from cuda.core import Device
 
 from gpumemd.cuda import BufferManager
-from gpumemd.units import GIB, MIB
+from gpumemd.units import GIB, MIB, format_bytes
 
-ROUNDS = 21
 COPIES_PER_ROUND = 5
 
 
-@dataclass(frozen=True)
-class Row:
-    case: str
-    ours: str
-    baseline: str
+class Race(NamedTuple):
+    """Seconds per call, and how many times as long ours takes."""
+
+    ours: float
+    baseline: float
     ratio: float
-    target: str
-    met: bool
+
+    def in_microseconds(self) -> str:
+        return f"{self.ours * 1e6:.2f} us | {self.baseline * 1e6:.2f} us"
 
 
-def race(ours: Callable[[], object], baseline: Callable[[], object], calls: int) -> tuple[float, float]:
-    """Return the seconds per call of each side."""
+class Row(NamedTuple):
+    case: str
+    figures: str
+    target: str = "none"
+    met: bool = True
+
+
+def race(ours: Callable[[], object], baseline: Callable[[], object], calls: int, rounds: int) -> Race:
     ours()
     baseline()
-    rounds = [
-        (timeit.timeit(ours, number=calls), timeit.timeit(baseline, number=calls)) for _ in range(ROUNDS)
-    ]
-    our_times, baseline_times = zip(*rounds, strict=True)
-    return statistics.median(our_times) / calls, statistics.median(baseline_times) / calls
+    pairs = [(timeit(ours, number=calls), timeit(baseline, number=calls)) for _ in range(rounds)]
+    our_times, baseline_times = zip(*pairs, strict=True)
+    return Race(median(our_times) / calls, median(baseline_times) / calls, median(a / b for a, b in pairs))
 
 
-def microseconds(seconds: float) -> str:
-    return f"{seconds * 1e6:.2f} us"
+def allocation(case: str, ours: Callable[[], object], bare: Callable[[], object]) -> Row:
+    times = race(ours, bare, calls=1000, rounds=201)
+    figures = f"{times.in_microseconds()} | {times.ratio:.2f}x"
+    return Row(f"Allocate and free {case}", figures, "at most 1.5x", times.ratio <= 1.5)
 
 
-def allocation(manager: BufferManager) -> Iterator[Row]:
+def by_count(manager: BufferManager, nbytes: int) -> Row:
     resource, stream = manager.pool.resource, manager.stream
-    shape = (512, 512)
-    # cuda-core takes only bytes, so its user has to work them out from a shape and a dtype too.
-    cases = {
-        "by count": (lambda: manager.gpu(MIB).close(), lambda: resource.allocate(MIB, stream=stream).close()),
-        "by shape": (
-            lambda: manager.gpu(shape, np.float32).close(),
-            lambda: resource.allocate(
-                math.prod(shape) * np.dtype(np.float32).itemsize, stream=stream
-            ).close(),
-        ),
-    }
-    for name, sides in cases.items():
-        ours, bare = race(*sides, 5000)
-        case = f"Allocate and free 1 MiB of `gpu` {name}, against bare cuda-core"
-        yield Row(
-            case, microseconds(ours), microseconds(bare), ours / bare, "at most 1.5x", ours <= 1.5 * bare
-        )
+    return allocation(
+        f"{format_bytes(nbytes)} of `gpu`, against bare cuda-core",
+        lambda: manager.gpu(nbytes).close(),
+        lambda: resource.allocate(nbytes, stream=stream).close(),
+    )
 
 
-def pinned_pool(manager: BufferManager) -> Iterator[Row]:
-    pooled, plain = race(lambda: manager.pinned_pool(MIB).close(), lambda: manager.pinned(MIB).close(), 50)
-    case = "Allocate and free 1 MiB of `pinned_pool`, against `pinned`"
-    yield Row(
-        case, microseconds(pooled), microseconds(plain), plain / pooled, "10x faster", plain >= 10 * pooled
+def by_shape(manager: BufferManager, shape: tuple[int, ...]) -> Iterator[Row]:
+    """cuda-core takes only bytes, which its user works out each time or has ready."""
+    resource, stream, dtype, nbytes = manager.pool.resource, manager.stream, np.float32, prod(shape) * 4
+    yield allocation(
+        f"{shape} floats, against cuda-core with `prod(shape) * 4`",
+        ours := lambda: manager.gpu(shape, dtype).close(),
+        lambda: resource.allocate(prod(shape) * 4, stream=stream).close(),
+    )
+    ready = allocation("", ours, lambda: resource.allocate(nbytes, stream=stream).close())
+    yield Row("The same, against cuda-core with a ready byte count", ready.figures)
+
+
+def pinned_pool(manager: BufferManager) -> Row:
+    times = race(lambda: manager.pinned_pool(MIB).close(), lambda: manager.pinned(MIB).close(), 50, 21)
+    return Row(
+        "Allocate and free 1 MiB of `pinned_pool`, against `pinned`",
+        f"{times.in_microseconds()} | {1 / times.ratio:.0f}x faster",
+        "10x faster",
+        times.ratio <= 0.1,
     )
 
 
@@ -94,15 +103,13 @@ def bandwidth(manager: BufferManager, source_kind: str, destination_kind: str) -
             destination_tensor.copy_(source_tensor, non_blocking=True)
         torch.cuda.synchronize()
 
-    ours, theirs = (COPIES_PER_ROUND / seconds for seconds in race(copy_buffers, copy_tensors, 1))
-    case = f"Copy 1 GiB from `{source_kind}` to `{destination_kind}`, against PyTorch"
+    times = race(copy_buffers, copy_tensors, calls=1, rounds=21)
+    ours, theirs, share = COPIES_PER_ROUND / times.ours, COPIES_PER_ROUND / times.baseline, 1 / times.ratio
     return Row(
-        case,
-        f"{ours:.1f} GiB/s",
-        f"{theirs:.1f} GiB/s",
-        ours / theirs,
+        f"Copy 1 GiB from `{source_kind}` to `{destination_kind}`, against PyTorch",
+        f"{ours:.1f} GiB/s | {theirs:.1f} GiB/s | {share:.2f}x",
         "at least 0.95x",
-        ours >= 0.95 * theirs,
+        share >= 0.95,
     )
 
 
@@ -110,15 +117,16 @@ def main() -> int:
     with BufferManager(trim_pool=True) as manager:
         routes = [("pinned", "gpu"), ("gpu", "pinned"), ("pinned_pool", "gpu"), ("gpu", "gpu")]
         rows = [
-            *allocation(manager),
-            *pinned_pool(manager),
+            *(by_count(manager, nbytes) for nbytes in (256, MIB, GIB)),
+            *by_shape(manager, (512, 512)),
+            *by_shape(manager, (16, 16, 1024, 1024)),
+            pinned_pool(manager),
             *(bandwidth(manager, *route) for route in routes),
         ]
     print(f"{Device().name}, Python {sys.version.split()[0]}, PyTorch {torch.__version__}\n")
     print("| Case | gpumemd | Baseline | Ratio | Target |\n|---|---|---|---|---|")
     for row in rows:
-        verdict = row.target if row.met else f"{row.target}: missed"
-        print(f"| {row.case} | {row.ours} | {row.baseline} | {row.ratio:.2f}x | {verdict} |")
+        print(f"| {row.case} | {row.figures} | {row.target}{'' if row.met else ': missed'} |")
     return 0 if all(row.met for row in rows) else 1
 
 

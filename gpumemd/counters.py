@@ -17,22 +17,26 @@ class Counter:
     container. An update has none of those, so it is atomic without a lock, which would triple its cost.
     """
 
-    __slots__ = ("current", "kind", "last_change", "peak")
+    __slots__ = ("current", "kind", "peak", "previous")
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
-        self.current = self.peak = self.last_change = 0
+        self.current = self.peak = self.previous = 0
+
+    def last_change(self) -> int:
+        return self.current - self.previous
 
     def allocate(self, n: int) -> None:
-        self.current += n
-        self.last_change = n
-        if self.current > self.peak:
-            self.peak = self.current
+        self.previous = before = self.current
+        self.current = now = before + n
+        if now > self.peak:
+            self.peak = now
 
     def deallocate(self, n: int) -> None:
-        if n <= self.current:
-            self.current -= n
-            self.last_change = -n
+        before = self.current
+        if n <= before:
+            self.previous = before
+            self.current = before - n
         else:
             raise ValueError(f"cannot free {n} bytes of {self.kind}: {self.current} are allocated")
 
@@ -41,6 +45,10 @@ class LockedCounter(Counter):
     """A counter for Python without a GIL. The lock is reentrant because a finalizer may run under it."""
 
     lock = threading.RLock()
+
+    def last_change(self) -> int:
+        with self.lock:
+            return super().last_change()
 
     def allocate(self, n: int) -> None:
         with self.lock:
@@ -88,7 +96,7 @@ def peak(kind: str) -> int:
 
 def last_change(kind: str) -> int:
     """Return the size of the last allocation of `kind`, or minus that of the last release."""
-    return counter(kind).last_change
+    return counter(kind).last_change()
 
 
 def in_use() -> dict[str, int]:

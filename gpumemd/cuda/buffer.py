@@ -26,7 +26,8 @@ class Allocation:
     release: Callable[[int], None]
 
     def __del__(self) -> None:
-        self.release(self.nbytes)
+        release = self.release  # Called in place, it would miss the interpreter's fast path for slots.
+        release(self.nbytes)
 
 
 class Buffer:

@@ -36,13 +36,15 @@ class Heap:
             nbytes = _itemsizes[dtype]
         except KeyError:
             nbytes = _itemsizes[dtype] = checked_itemsize(dtype)
-        if type(shape) is int and shape > 0:
+        if type(shape) is tuple:
+            for extent in shape:
+                if type(extent) is not int or extent <= 0:
+                    return self._allocate_unusual(shape, dtype)
+                nbytes *= extent
+        elif type(shape) is int and shape > 0:
             nbytes *= shape
         else:
-            for extent in shape if type(shape) is tuple else (shape,):
-                if type(extent) is not int or extent <= 0:
-                    return self._allocate_unusual(checked_shape(shape), dtype)
-                nbytes *= extent
+            return self._allocate_unusual(shape, dtype)
         try:
             memory = (self._allocate or self._open())(nbytes, stream=self._stream)
         except (MemoryError, OverflowError) as error:
@@ -70,7 +72,8 @@ class Heap:
             with current(self.lane.context):
                 self.kind.resource_for(self._stream).trim(0)
 
-    def _allocate_unusual(self, extents: tuple[int, ...], dtype: DTypeLike) -> Buffer:
+    def _allocate_unusual(self, shape: Shape, dtype: DTypeLike) -> Buffer:
+        extents = checked_shape(shape)
         if all(extents):
             return self.allocate(extents, dtype)
         empty = Buffer()
