@@ -53,12 +53,21 @@ def allocation(case: str, ours: Callable[[], object], bare: Callable[[], object]
     return Row(f"Allocate and free {case}", figures, "at most 1.5x", times.ratio <= 1.5)
 
 
-def by_count(manager: BufferManager, nbytes: int) -> Row:
+def by_bytes(manager: BufferManager, nbytes: int) -> Row:
     resource, stream = manager.pool.resource, manager.stream
     return allocation(
         f"{format_bytes(nbytes)} of `gpu`, against bare cuda-core",
         lambda: manager.gpu(nbytes).close(),
         lambda: resource.allocate(nbytes, stream=stream).close(),
+    )
+
+
+def by_count(manager: BufferManager, count: int) -> Row:
+    resource, stream, dtype = manager.pool.resource, manager.stream, np.float32
+    return allocation(
+        f"{count:,} floats, against cuda-core with `count * 4`",
+        lambda: manager.gpu(count, dtype).close(),
+        lambda: resource.allocate(count * 4, stream=stream).close(),
     )
 
 
@@ -117,7 +126,8 @@ def main() -> int:
     with BufferManager(trim_pool=True) as manager:
         routes = [("pinned", "gpu"), ("gpu", "pinned"), ("pinned_pool", "gpu"), ("gpu", "gpu")]
         rows = [
-            *(by_count(manager, nbytes) for nbytes in (256, MIB, GIB)),
+            *(by_bytes(manager, nbytes) for nbytes in (256, MIB, GIB)),
+            by_count(manager, 1_000_000),
             *by_shape(manager, (512, 512)),
             *by_shape(manager, (16, 16, 1024, 1024)),
             pinned_pool(manager),

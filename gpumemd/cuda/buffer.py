@@ -1,8 +1,8 @@
 """A typed, shaped block of memory."""
 
-from collections.abc import Callable
+import threading
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,19 +15,22 @@ from gpumemd.cuda.toolkit import core, current
 if TYPE_CHECKING:
     from gpumemd.cuda.heap import Heap
 
+_sharing = threading.RLock()
 
-class Allocation:
+
+class SharedMemory:
     """Memory that a buffer shares with its views. It is freed, and uncounted, with the last of them."""
 
-    __slots__ = ("memory", "nbytes", "release")
-
-    memory: core.Buffer
-    nbytes: int
-    release: Callable[[int], None]
+    def __init__(self, memory: core.Buffer, heap: "Heap") -> None:
+        self._memory, self._heap = memory, heap
+        self.handle, self.size = memory.handle, memory.size
+        self.seen_by_other_streams = False
 
     def __del__(self) -> None:
-        release = self.release  # Called in place, it would miss the interpreter's fast path for slots.
-        release(self.nbytes)
+        self._heap.counter.deallocate(self.size)
+        if self.seen_by_other_streams:
+            # They may still have work queued on it. They may also be destroyed, so cannot be asked.
+            self._heap.lane.synchronize_gpu()
 
 
 class Buffer:
@@ -36,9 +39,10 @@ class Buffer:
     The memory is freed once the buffer is closed or dropped and no view of it is left.
     """
 
-    __slots__ = ("_allocation", "_dtype", "_heap", "_shape")
+    __slots__ = ("_counted", "_dtype", "_heap", "_memory", "_shape")
 
-    _allocation: Allocation | None
+    _memory: core.Buffer | SharedMemory | None
+    _counted: int  # The bytes that it must uncount itself: none once its memory is shared.
     _heap: "Heap"
     # These two are kept as the caller spelled them, which makes allocating cheaper.
     _dtype: DTypeLike
@@ -73,12 +77,12 @@ class Buffer:
     @property
     def capacity(self) -> int:
         """The number of elements that fit without a new allocation."""
-        return self._allocation.nbytes // self.dtype.itemsize if self._allocation else 0
+        return 0 if self._memory is None else self._memory.size // self.dtype.itemsize
 
     @property
     def ptr(self) -> int:
         """The address of the first element, or 0 while it holds no memory."""
-        return int(self._allocation.memory.handle) if self._allocation else 0
+        return 0 if self._memory is None else int(self._memory.handle)
 
     def resize(self, shape: Shape) -> None:
         """Change the shape and keep the leading elements.
@@ -92,7 +96,8 @@ class Buffer:
                 transfer.copy_bytes(self.ptr, larger.ptr, self.nbytes, self.lane.stream)
                 if self.kind == "cpu":
                     self.lane.stream.sync()
-            self._allocation = larger._allocation
+            self._memory, larger._memory = larger._memory, self._memory
+            self._counted, larger._counted = larger._counted, self._counted
         self._shape = extents
 
     def reshape(self, shape: Shape) -> None:
@@ -103,8 +108,18 @@ class Buffer:
 
     def close(self) -> None:
         """Let go of the memory, which leaves the buffer empty."""
-        self._shape = 0
-        self._allocation = None
+        counted = self._counted
+        self._shape = self._counted = 0
+        self._memory = None
+        if counted:
+            self._heap.counter.deallocate(counted)
+
+    def __del__(self) -> None:
+        if self._counted:
+            self._heap.counter.deallocate(self._counted)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Buffer cannot be copied or pickled: use BufferManager.copy_from")
 
     def __enter__(self) -> "Buffer":
         return self
@@ -124,13 +139,14 @@ class Buffer:
         copy: bool | None = None,
     ) -> Any:
         device = dlpack.pick_device(self._heap.kind, self.lane, stream, dl_device)
+        shared = self._share()
         if device == dlpack.HOST:
             if self.kind != "cpu":
                 self.lane.synchronize()
-        elif self._allocation and (consumer := dlpack.other_stream(stream, self.lane)):
+        elif shared and (consumer := dlpack.other_stream(stream, self.lane)):
             consumer.wait_for(self.lane)
-            self._allocation.release = self._heap.release_shared
-        view = dlpack.lend(self.ptr, self.shape, self.dtype, self._allocation, device, self.lane)
+            shared.seen_by_other_streams = True
+        view = dlpack.lend(self.ptr, self.shape, self.dtype, shared, device, self.lane)
         return view.__dlpack__(max_version=max_version, copy=copy)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
@@ -138,3 +154,10 @@ class Buffer:
 
     def __repr__(self) -> str:
         return f"<Buffer {self.kind} {self.dtype} {self.shape}>"
+
+    def _share(self) -> SharedMemory | None:
+        with _sharing:
+            memory, counted, self._counted = self._memory, self._counted, 0
+            if counted:
+                self._memory = SharedMemory(memory, self._heap)
+            return self._memory

@@ -6,13 +6,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpumemd import counters
-from gpumemd.cuda.buffer import Allocation, Buffer
+from gpumemd.cuda.buffer import Buffer
 from gpumemd.cuda.layout import Shape, checked_itemsize, checked_shape
 from gpumemd.cuda.resources import Kind
 from gpumemd.cuda.streams import Lane
 from gpumemd.cuda.toolkit import core, current, gpu_uuid
 from gpumemd.units import format_bytes
 
+_BYTE = np.uint8
 _itemsizes: dict[DTypeLike, int] = {}
 
 
@@ -23,49 +24,42 @@ class Heap:
         self.kind = kind
         self.lane = lane
         self.counter = counters.counter(kind.counted_as)
-        self._release = self.counter.deallocate
         self._stream = lane.stream
         # It is opened on first use, because some kinds create a pool that not every driver has.
         self._allocate: Callable[..., core.Buffer] | None = None
 
-    def allocate(self, shape: Shape, dtype: DTypeLike = np.uint8) -> Buffer:
+    def allocate(self, shape: Shape, dtype: DTypeLike = _BYTE) -> Buffer:
         """Allocate an uninitialized buffer with this element count or shape."""
-        # The driver needs only a microsecond or so, and each Python call would add a tenth to that. So the
-        # usual case is spelled out here, and Buffer and Allocation have no __init__.
-        try:
-            nbytes = _itemsizes[dtype]
-        except KeyError:
-            nbytes = _itemsizes[dtype] = checked_itemsize(dtype)
-        if type(shape) is tuple:
+        # cuda-core needs only two microseconds, and each Python call or object adds a twentieth to that. So
+        # the usual cases are spelled out here, and Buffer has no __init__.
+        if type(shape) is int and shape > 0:
+            nbytes = shape
+        elif type(shape) is tuple:
+            nbytes = 1
             for extent in shape:
                 if type(extent) is not int or extent <= 0:
                     return self._allocate_unusual(shape, dtype)
                 nbytes *= extent
-        elif type(shape) is int and shape > 0:
-            nbytes *= shape
         else:
             return self._allocate_unusual(shape, dtype)
+        if dtype is not _BYTE:
+            try:
+                nbytes *= _itemsizes[dtype]
+            except KeyError:
+                nbytes *= _itemsizes.setdefault(dtype, checked_itemsize(dtype))
         try:
             memory = (self._allocate or self._open())(nbytes, stream=self._stream)
         except (MemoryError, OverflowError) as error:
             self._report_oom(nbytes)
             raise MemoryError(f"out of {self.kind.name} memory: asked for {format_bytes(nbytes)}") from error
         self.counter.allocate(nbytes)
-        allocation = Allocation()
-        allocation.memory = memory
-        allocation.nbytes = nbytes
-        allocation.release = self._release
         buffer = Buffer()
         buffer._heap = self
         buffer._shape = shape
         buffer._dtype = dtype
-        buffer._allocation = allocation
+        buffer._memory = memory
+        buffer._counted = nbytes
         return buffer
-
-    def release_shared(self, nbytes: int) -> None:
-        """Other streams may still have work queued on it. They may also be destroyed, so cannot be asked."""
-        self._release(nbytes)
-        self.lane.synchronize_gpu()
 
     def close(self) -> None:
         if self.kind.trimmed_on_close and self._allocate:
@@ -76,8 +70,9 @@ class Heap:
         extents = checked_shape(shape)
         if all(extents):
             return self.allocate(extents, dtype)
+        checked_itemsize(dtype)
         empty = Buffer()
-        empty._heap, empty._shape, empty._dtype, empty._allocation = self, extents, dtype, None
+        empty._heap, empty._shape, empty._dtype, empty._memory, empty._counted = self, extents, dtype, None, 0
         return empty
 
     def _open(self) -> Callable[..., core.Buffer]:

@@ -1,4 +1,6 @@
+import copy
 import gc
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -120,12 +122,36 @@ def test_closing_gives_back_the_free_memory_of_the_pinned_pool(cuda):
         (("gpu", (-2, -2)), ValueError, "negative"),
         (("gpu", 1.5), TypeError, "a shape is an integer"),
         (("gpu", 1, object), TypeError, "not object"),
+        (("gpu", 0, object), TypeError, "not object"),
         (("gpu", 1, ">i4"), TypeError, "native byte order"),
     ],
 )
 def test_a_bad_allocation_is_refused(manager, counted, arguments, error, message):
     with pytest.raises(error, match=message):
         manager.allocate(*arguments)
+    assert counted() == {}
+
+
+def test_no_twin_of_a_buffer_can_uncount_it_again(manager):
+    with pytest.raises(TypeError, match="copy_from"):
+        copy.copy(manager.gpu(8))
+
+
+def test_threads_that_view_and_close_one_buffer_count_it_once(manager, counted):
+    together = threading.Barrier(8, timeout=30)
+
+    def view_and_close(buffer):
+        together.wait()
+        view = np.from_dlpack(buffer)
+        together.wait()
+        buffer.close()
+        return view
+
+    with ThreadPoolExecutor(8) as threads:
+        for _ in range(50):
+            views = list(threads.map(view_and_close, [manager.pinned_pool(100)] * 8))
+            assert counted() == {"pinned_pool": 100}
+            views.clear()
     assert counted() == {}
 
 
