@@ -24,7 +24,7 @@ def one_per_gpu(create: Callable[[core.Device], T], gpu: core.Device) -> T:
     """Return the pool that `create` makes for this GPU, once, and that then lasts as long as the process.
 
     Each pool reserves a vast range of addresses, and one that ended with its last buffer would be destroyed
-    while that buffer's release is still queued.
+    while that buffer's release is still queued, which crashes the driver.
     """
     key = create, gpu.device_id
     with _lock:
