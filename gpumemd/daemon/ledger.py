@@ -47,10 +47,16 @@ def top_level_device_pools(client: TrackedClient) -> list[TrackedPool]:
     return [pool for pool in client.pools.values() if pool.report.gpu and not pool.report.within]
 
 
+def listed_pid(node: Node, client: TrackedClient) -> int | None:
+    """The PID under which the driver would list the client, if that is known."""
+    return None if node.driver_uses_other_pids else client.pid
+
+
 def process_of(node: Node, client: TrackedClient) -> TrackedProcess | None:
     """The process that the driver lists under the client's PID, unless that is another one."""
-    process = node.processes.get(client.pid) if client.pid else None
-    if not process or node.driver_uses_other_pids:
+    pid = listed_pid(node, client)
+    process = node.processes.get(pid) if pid else None
+    if not process:
         return None
     if client.identity:
         return process if client.identity.is_same(process.identity) else None

@@ -8,7 +8,7 @@ from dataclasses import replace
 from gpumemd.daemon.clients import Registry, TrackedClient
 from gpumemd.daemon.history import History
 from gpumemd.daemon.incidents import LOOKBACK_SECONDS, Event, make_incident, unix_time
-from gpumemd.daemon.ledger import Ledger, PoolSum, place, process_of, top_level_device_pools
+from gpumemd.daemon.ledger import Ledger, PoolSum, listed_pid, place, process_of, top_level_device_pools
 from gpumemd.daemon.node import RECENT_SECONDS, Node
 from gpumemd.daemon.report import OomReport
 from gpumemd.daemon.store import Store
@@ -61,7 +61,7 @@ class Recorder:
         uuid = gpu.uuid if gpu else place(self._node, oom.gpu)[1]
         event = Event(kind="oom", gpu=gpu, uuid=uuid, at=now, count=oom.count, requested=oom.requested_bytes)
         event.subject = self._victim(client, gpu, uuid, oom.limit_bytes)
-        event.listed_pid = None if self._node.driver_uses_other_pids else client.pid
+        event.listed_pid = listed_pid(self._node, client)
         self._await_evidence(key, event)
 
     def _victim(
