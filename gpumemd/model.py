@@ -74,7 +74,7 @@ class MigInstance:
 
 @dataclass(frozen=True, slots=True)
 class GpuMemory:
-    """One GPU's ledger. The two pool figures are parts of `processes_bytes`."""
+    """One GPU's ledger. The processes' memory is live in a pool, cached in one, or `other_bytes`."""
 
     capacity_bytes: int | None = None
     used_bytes: int | None = None
@@ -84,6 +84,7 @@ class GpuMemory:
     processes_bytes: int | None = None
     pool_used_bytes: int | None = None
     pool_cached_bytes: int | None = None
+    other_bytes: int | None = None
     peak_bytes: int | None = None
 
 
@@ -123,8 +124,12 @@ class Holding:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Process:
+    """`worker` is true for a child of Python's multiprocessing, which is named after its parent's script."""
+
     pid: int
     name: str | None = None
+    rank: int | None = None
+    worker: bool | None = None
     owner: Owner
     started_at: float | None = None
     gpu_memory_bytes: int | None = None
@@ -146,6 +151,8 @@ class Pool:
     reserved_bytes: int
     used_bytes: int
     used_peak_bytes: int | None = None
+    reserved_peak_bytes: int | None = None
+    graph_bytes: int | None = None
     limit_bytes: int | None = None
     failed_allocations: int | None = None
     retried_allocations: int | None = None
@@ -164,6 +171,7 @@ class Client:
     reported_at: float
     pools: tuple[Pool, ...]
     counters: dict[str, int]
+    problems: tuple[str, ...] = ()
     simulated: bool
 
 
@@ -229,6 +237,14 @@ class Series:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class PeakOnGpu:
+    gpu: int
+    uuid: str | None = None
+    mig_uuid: str | None = None
+    peak_bytes: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Exit:
     """A GPU process that ended. Its GPU peak is the peak of the sum over its GPUs."""
 
@@ -240,7 +256,9 @@ class Exit:
     first_seen_at: float
     ended_at: float
     peak_gpu_bytes: int | None = None
+    peaks_by_gpu: tuple[PeakOnGpu, ...] | None = None
     peak_host_bytes: int | None = None
+    exit_status: int | None = None
     mean_utilization_ratio: float | None = None
     simulated: bool = False
 
@@ -252,6 +270,7 @@ class Holder:
     pid: int | None = None
     name: str | None = None
     owner: Owner
+    role: Literal["victim", "culprit", "same_job"] | None = None
     memory_bytes: int | None = None
     growth_bytes: int | None = None
     grew_seconds_ago: int | None = None
@@ -261,7 +280,9 @@ class Holder:
 
 
 IncidentKind = Literal["oom", "suspected_oom", "xid", "gpu_lost"]
-Cause = Literal["neighbor", "own_growth", "fragmentation", "too_large", "own_limit", "unknown"]
+Cause = Literal[
+    "neighbor", "own_growth", "leak", "outside_pools", "fragmentation", "too_large", "own_limit", "unknown"
+]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -271,17 +292,20 @@ class Incident:
     id: str
     kind: IncidentKind
     inferred: bool = False
+    fatal: bool | None = None
     time: float
     last_time: float
     count: int = 1
     gpu: int | None = None
     uuid: str | None = None
+    mig_uuid: str | None = None
     pid: int | None = None
     name: str | None = None
     owner: Owner | None = None
     cause: Cause = "unknown"
     culprit_pid: int | None = None
     verdict: str
+    advice: str | None = None
     xid: int | None = None
     requested_bytes: int | None = None
     capacity_bytes: int | None = None

@@ -2,7 +2,7 @@
 
 import os
 
-from gpumemd.sampling.child import START_SECONDS
+from gpumemd.sampling.children.process import START_SECONDS
 from gpumemd.sampling.helper import PeakHelper
 from gpumemd.sampling.peaks import HostMeasure, Peaks, Watch
 from gpumemd.units import GIB, KIB, MIB

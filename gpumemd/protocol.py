@@ -1,8 +1,9 @@
-"""What the agent and the daemon must agree on. The report itself is defined in `daemon.report`."""
+"""What the agent and the daemon must agree on. The report itself is defined in `reports`."""
 
-MOST_REPORT_BYTES = 64 * 1024
+MOST_REPORT_BYTES = 512 * 1024  # Room for the most pools and failures, with the longest names.
 MOST_POOLS = 128
 MOST_OOMS = 32
+MOST_PROBLEMS = 16
 LONGEST_NAME = 200
 LARGEST_SIZE = 2**53
 

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from gpumemd import counters, sockets
 from gpumemd.agent import adapters, failures, libcuda
 from gpumemd.agent.inventory import Inventory, Read
+from gpumemd.agent.isolation import WarySocket, start_unseen_thread
 from gpumemd.agent.link import Json, Link, links_to_runs
-from gpumemd.agent.manners import WarySocket, start_unseen_thread
 from gpumemd.agent.pools import PoolReading, checked_size, checked_uuid, clean_name
 from gpumemd.protocol import MOST_OOMS
 from gpumemd.ratelimit import RateLimit

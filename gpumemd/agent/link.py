@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from gpumemd import sockets
-from gpumemd.agent.manners import WarySocket
+from gpumemd.agent.isolation import WarySocket
 from gpumemd.injection import RUN_VARIABLE
 from gpumemd.protocol import MOST_REPORT_BYTES
 

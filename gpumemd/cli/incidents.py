@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from gpumemd.views.options import daemon_options
+from gpumemd.cli.views.options import daemon_options
 
 
 @click.command()
@@ -23,10 +23,10 @@ from gpumemd.views.options import daemon_options
 def incidents(incident_id: str | None, limit: int, url: str, token_file: str | None, **filters: Any) -> None:
     """List incidents with their verdicts, or explain the one with this ID."""
     # Imported here, so that `gpumemd --help` need not wait for rich.
-    from gpumemd.views.incident_text import account, listing
-    from gpumemd.views.layout import open_console, show, width_of
-    from gpumemd.views.remote import RemoteDaemon
-    from gpumemd.views.words import STORE_DOWN
+    from gpumemd.cli.views.incident_text import account, listing
+    from gpumemd.cli.views.layout import open_console, show, width_of
+    from gpumemd.cli.views.remote import RemoteDaemon
+    from gpumemd.cli.views.words import STORE_DOWN
 
     is_filtered = any(value is not None for value in filters.values())
     if incident_id and is_filtered:

@@ -102,10 +102,10 @@ async def _serve(flags: dict[str, Any]) -> None:
     # Imported here, so that `gpumemd --help` and a bad flag need not wait for FastAPI.
     import asyncio
 
+    from gpumemd.cli.demo import Demo
     from gpumemd.daemon import socket_server
     from gpumemd.daemon.daemon import Daemon
     from gpumemd.daemon.settings import Settings
-    from gpumemd.simulator.demo import Demo
     from gpumemd.simulator.node import SimulatedNode
     from gpumemd.web import server
     from gpumemd.web.app import create_app

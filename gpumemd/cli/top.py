@@ -4,7 +4,7 @@ import os
 
 import click
 
-from gpumemd.views.options import daemon_options
+from gpumemd.cli.views.options import daemon_options
 
 
 @click.command()
@@ -13,15 +13,15 @@ from gpumemd.views.options import daemon_options
 def top(once: bool, url: str, token_file: str | None) -> None:
     """Show each GPU's ledger and its processes, live."""
     # Imported here, so that `gpumemd --help` need not wait for rich.
-    from gpumemd.views.layout import open_console, show, width_of
-    from gpumemd.views.overview import overview
-    from gpumemd.views.remote import RemoteDaemon
+    from gpumemd.cli.views.layout import open_console, show, width_of
+    from gpumemd.cli.views.overview import overview
+    from gpumemd.cli.views.remote import RemoteDaemon
 
     daemon, console = RemoteDaemon(url, token_file), open_console()
     if once or not (os.isatty(0) and os.isatty(1)) or console.is_dumb_terminal:
         status, gpus, processes = overview(daemon.snapshot(), width_of(console))
         show(console, status + gpus + processes)
     else:
-        from gpumemd.views.live import LiveView
+        from gpumemd.cli.views.live import LiveView
 
         LiveView(daemon, console).run()

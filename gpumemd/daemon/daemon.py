@@ -11,24 +11,25 @@ from collections.abc import AsyncIterator, Iterator
 import psutil
 
 from gpumemd import __version__
+from gpumemd.accounting.clients import Registry, TrackedClient, TrackedPool
+from gpumemd.accounting.history import History
+from gpumemd.accounting.ledger import Ledger
+from gpumemd.accounting.node import Node
+from gpumemd.accounting.recorder import Recorder
+from gpumemd.accounting.tracked import TrackedGpu, TrackedHolding, TrackedProcess
 from gpumemd.daemon import socket_server
-from gpumemd.daemon.clients import Registry, TrackedClient, TrackedPool
-from gpumemd.daemon.history import History
-from gpumemd.daemon.ledger import Ledger
-from gpumemd.daemon.node import Node
-from gpumemd.daemon.recorder import Recorder
-from gpumemd.daemon.report import OomReport
-from gpumemd.daemon.selection import Selection
 from gpumemd.daemon.settings import Settings
-from gpumemd.daemon.store import Store
+from gpumemd.daemon.storage.store import Store
 from gpumemd.daemon.supervisor import CALL_PATIENCE, Supervisor
-from gpumemd.daemon.tracked import TrackedGpu, TrackedHolding, TrackedProcess
 from gpumemd.daemon.trim import Trimmer
-from gpumemd.model import Host, Series, Snapshot
-from gpumemd.sampling.cgroups import PodContainer, PodDirectory
-from gpumemd.sampling.identity import Identities
-from gpumemd.sampling.procfs import ProcFs
+from gpumemd.errors import Refusal
+from gpumemd.model import Host, Series, Snapshot, TrimResult
+from gpumemd.reports import OomReport, Report, TrimRequest
+from gpumemd.sampling.host.cgroups import PodContainer, PodDirectory
+from gpumemd.sampling.host.identity import Identities
+from gpumemd.sampling.host.procfs import ProcFs
 from gpumemd.sampling.readings import Assignment, DriverFailed, GpuFailed, Message, Sample, Xid
+from gpumemd.selection import Selection
 from gpumemd.simulator import SIMULATOR_VARIABLE
 from gpumemd.simulator.procfs import SimulatedProcFs
 
@@ -86,6 +87,23 @@ class Daemon:
     def ready(self) -> bool:
         """Whether the first attempt at a sample is over, however it went."""
         return self.node.sampled_at is not None or self.node.problem is not None
+
+    @property
+    def needs_restart(self) -> str | None:
+        """What is wrong, if only a restart can mend it."""
+        return "access to the GPUs was lost; a restart may help" if self.node.needs_restart else None
+
+    def put_client(self, client_id: str, report: Report) -> None:
+        self.registry.put(client_id, report)
+
+    def remove_client(self, client_id: str) -> None:
+        client = self.registry.get(client_id)
+        if client.line:
+            raise Refusal(409, "a client on the socket leaves when it closes its connection")
+        self.registry.remove(client)
+
+    async def trim_client(self, client_id: str, request: TrimRequest) -> TrimResult:
+        return await self.trimmer.trim(self.registry.get(client_id), request)
 
     @property
     def snapshot(self) -> Snapshot:

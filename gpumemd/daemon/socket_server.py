@@ -12,13 +12,12 @@ import stat
 from collections.abc import Awaitable, Callable
 from typing import cast
 
-from gpumemd import sockets
-from gpumemd.daemon import report
-from gpumemd.daemon.clients import Registry, TrackedClient
-from gpumemd.daemon.report import SocketMessage, SocketTrimRequest, TrimAnswer, TrimRequest
+from gpumemd import reports, sockets
+from gpumemd.accounting.clients import Registry, TrackedClient
 from gpumemd.errors import GpumemdError, Refusal
 from gpumemd.model import TrimResult
 from gpumemd.protocol import MOST_REPORT_BYTES
+from gpumemd.reports import SocketMessage, SocketTrimRequest, TrimAnswer, TrimRequest
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +133,7 @@ class Connection(asyncio.Protocol):
 
     def _handle(self, client: TrackedClient, line: bytes) -> None:
         try:
-            message = report.parse(SocketMessage, line)
+            message = reports.parse(SocketMessage, line)
             if message.trim:
                 if self._request and not self._request.done():
                     raise Refusal(429, "trim: wait for the answer to the last request")

@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
-from gpumemd.sampling import child
-from gpumemd.sampling.pulse import Pulse
+from gpumemd.sampling.children import process as child
+from gpumemd.sampling.children.heartbeat import Pulse
 from gpumemd.sampling.readings import Assignment, DriverFailed, DriverStarted, GpuFailed, Message, Sample
 
 log = logging.getLogger(__name__)

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from gpumemd.daemon.clients import Registry, TrackedClient
-from gpumemd.daemon.ledger import process_of
-from gpumemd.daemon.node import Node
-from gpumemd.daemon.report import SocketTrimRequest, TrimRequest
+from gpumemd.accounting.clients import Registry, TrackedClient
+from gpumemd.accounting.ledger import process_of
+from gpumemd.accounting.node import Node
 from gpumemd.errors import Refusal
 from gpumemd.model import TrimResult
+from gpumemd.reports import SocketTrimRequest, TrimRequest
 from gpumemd.sampling.readings import remainder
 
 

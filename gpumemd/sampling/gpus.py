@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from gpumemd.sampling.device import Device
-from gpumemd.sampling.nvml import Driver, DriverError, GpuError
-from gpumemd.sampling.procfs import ProcFs
-from gpumemd.sampling.watcher import Watcher
+from gpumemd.sampling.host.procfs import ProcFs
+from gpumemd.sampling.nvml.device import Device
+from gpumemd.sampling.nvml.driver import Driver, DriverError, GpuError
+from gpumemd.sampling.nvml.watcher import Watcher
 
 T = TypeVar("T")
 

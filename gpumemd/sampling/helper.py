@@ -8,7 +8,7 @@ import threading
 import weakref
 from typing import Any
 
-from gpumemd.sampling import child
+from gpumemd.sampling.children import process as child
 from gpumemd.sampling.peaks import Peaks, Watch
 
 _ANSWER_SECONDS = 2.0

@@ -3,11 +3,11 @@
 import contextlib
 import time
 
-from gpumemd.sampling.child import Channel, work_for_parent
+from gpumemd.sampling.children.process import Channel, work_for_parent
 from gpumemd.sampling.gpus import Gpus
+from gpumemd.sampling.nvml.watcher import Watcher
 from gpumemd.sampling.peaks import GpuUsage, ProcessUsage
 from gpumemd.sampling.readings import total
-from gpumemd.sampling.watcher import Watcher
 
 _UTILIZATION_SECONDS = 0.2  # The driver samples it no more often, and a read takes over a millisecond.
 _RELIST_SECONDS = 0.2

@@ -89,9 +89,9 @@ class Levels(NamedTuple):
 
 
 class Memory(NamedTuple):
-    capacity: int
-    used: int
-    free: int
+    capacity: int | None
+    used: int | None
+    free: int | None
     driver_reserved: int | None
 
 

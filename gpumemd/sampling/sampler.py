@@ -6,10 +6,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from gpumemd.sampling.child import Channel, work_for_parent
-from gpumemd.sampling.device import Device
-from gpumemd.sampling.nvml import Driver, DriverError, GpuError
-from gpumemd.sampling.pulse import Pulse
+from gpumemd.sampling.children.heartbeat import Pulse
+from gpumemd.sampling.children.process import Channel, work_for_parent
+from gpumemd.sampling.nvml.device import Device
+from gpumemd.sampling.nvml.driver import Driver, DriverError, GpuError
+from gpumemd.sampling.nvml.sensors import SensorReader
+from gpumemd.sampling.nvml.watcher import Watcher
 from gpumemd.sampling.readings import (
     Assignment,
     DriverStarted,
@@ -22,8 +24,6 @@ from gpumemd.sampling.readings import (
     Sample,
     Xid,
 )
-from gpumemd.sampling.sensors import SensorReader
-from gpumemd.sampling.watcher import Watcher
 
 T = TypeVar("T")
 

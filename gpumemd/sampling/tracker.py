@@ -6,12 +6,12 @@ It keeps the peaks itself, so it misses nothing while its parent holds the GIL a
 import contextlib
 import time
 
-from gpumemd.sampling.child import Channel, work_for_parent
+from gpumemd.sampling.children.process import Channel, work_for_parent
 from gpumemd.sampling.gpus import Gpus
+from gpumemd.sampling.host.tree import Member, Tree
+from gpumemd.sampling.nvml.watcher import Watcher
 from gpumemd.sampling.peaks import GpuPeak, Peaks, ProcessPeak, Watch
 from gpumemd.sampling.readings import Level, highest, total
-from gpumemd.sampling.tree import Member, Tree
-from gpumemd.sampling.watcher import Watcher
 
 _REFRESH_SECONDS = 0.1
 _SHORTEST_HOST_SECONDS = 0.004  # Host memory is touched page by page, and so moves little in less.

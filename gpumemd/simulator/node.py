@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from gpumemd.sampling.procfs import PAGE_BYTES
+from gpumemd.sampling.host.procfs import PAGE_BYTES
 from gpumemd.simulator import SCENE_FILE, SETTINGS_LOG
 from gpumemd.units import GIB, MIB
 
@@ -80,6 +80,13 @@ class SimulatedNode:
         self.missing_functions: list[str] = []
         self.gpus: list[SimulatedGpu] = []
         self._pids, self._serials = itertools.count(_FIRST_MADE_UP_PID), itertools.count()
+        self.save()
+
+    def load_kernel_module(self, version: str, is_open: bool) -> None:
+        self.driver_version = version
+        kind = "Open Kernel Module for x86_64" if is_open else "x86_64 Kernel Module"
+        (self.proc("driver") / "nvidia").mkdir(parents=True, exist_ok=True)
+        (self.proc("driver") / "nvidia/version").write_text(f"NVRM version: NVIDIA UNIX {kind}  {version}\n")
         self.save()
 
     def save(self) -> None:

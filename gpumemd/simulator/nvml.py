@@ -12,7 +12,7 @@ from typing import Any
 
 import pynvml
 
-from gpumemd.sampling.calls import PROCESS, UNKNOWN_SIZE, UTILIZATION
+from gpumemd.sampling.nvml.calls import PROCESS, UNKNOWN_SIZE, UTILIZATION
 from gpumemd.simulator import SCENE_FILE, SETTINGS_LOG
 
 Scene = dict[str, Any]

@@ -1,6 +1,6 @@
 import os
 
-from gpumemd.sampling.procfs import ProcFs
+from gpumemd.sampling.host.procfs import ProcFs
 
 
 class SimulatedProcFs(ProcFs):

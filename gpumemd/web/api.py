@@ -9,9 +9,9 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, TypeAdapter
 
-from gpumemd.daemon import report
+from gpumemd import reports
+from gpumemd.accounting.series import HISTORY_SECONDS
 from gpumemd.daemon.daemon import Daemon
-from gpumemd.daemon.trace import HISTORY_SECONDS
 from gpumemd.errors import Refusal
 from gpumemd.model import Client, Exit, Gpu, Host, Incident, Process, Series, Snapshot, TrimResult
 from gpumemd.web.filters import ByGpu, ByOwner, ByTime, no_unknown_filters
@@ -63,11 +63,11 @@ async def _streamed(series: Iterable[Series]) -> AsyncIterator[bytes]:
 
 async def _body(request: Request) -> bytes:
     """Whatever its content type, since `curl -d` calls JSON a form."""
-    report.check_size(int(request.headers.get("content-length", 0)))
+    reports.check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        report.check_size(len(body))
+        reports.check_size(len(body))
     return bytes(body)
 
 
@@ -76,7 +76,7 @@ def _takes(model: type[BaseModel], required: bool) -> dict[str, Any]:
     return {"requestBody": {"required": required, "content": {_JSON: {"schema": schema}}}}
 
 
-REQUEST_MODELS: list[type[BaseModel]] = [report.Report, report.TrimRequest]
+REQUEST_MODELS: list[type[BaseModel]] = [reports.Report, reports.TrimRequest]
 
 
 @router.get("/snapshot", response_model=Snapshot)
@@ -128,31 +128,28 @@ async def clients(daemon: TheDaemon, selection: ByOwner) -> Response:
     return _json(list[Client], found)
 
 
-@router.put("/clients/{client_id}", status_code=204, openapi_extra=_takes(report.Report, required=True))
+@router.put("/clients/{client_id}", status_code=204, openapi_extra=_takes(reports.Report, required=True))
 async def put_client(daemon: TheDaemon, client_id: str, request: Request) -> None:
     """Report a client's pools. Needs the token."""
-    daemon.registry.put(client_id, report.parse(report.Report, await _body(request)))
+    daemon.put_client(client_id, reports.parse(reports.Report, await _body(request)))
 
 
 @router.delete("/clients/{client_id}", status_code=204)
 async def delete_client(daemon: TheDaemon, client_id: str) -> None:
     """Remove a client that reports over HTTP. Needs the token."""
-    client = daemon.registry.get(client_id)
-    if client.line:
-        raise Refusal(409, "a client on the socket leaves when it closes its connection")
-    daemon.registry.remove(client)
+    daemon.remove_client(client_id)
 
 
 @router.post(
     "/clients/{client_id}/trim",
     response_model=TrimResult,
-    openapi_extra=_takes(report.TrimRequest, required=False),
+    openapi_extra=_takes(reports.TrimRequest, required=False),
     responses={504: {"model": Problem, "description": "The client did not answer"}},
 )
 async def trim_client(daemon: TheDaemon, client_id: str, request: Request) -> Response:
     """Ask a client to give cached memory back. Needs the token."""
-    wanted = report.parse(report.TrimRequest, await _body(request) or b"{}")
-    return _json(TrimResult, await daemon.trimmer.trim(daemon.registry.get(client_id), wanted))
+    wanted = reports.parse(reports.TrimRequest, await _body(request) or b"{}")
+    return _json(TrimResult, await daemon.trim_client(client_id, wanted))
 
 
 @router.get("/history", response_model=list[Series])

@@ -61,9 +61,7 @@ def create_app(daemon: Daemon, access: Access, max_pids: int) -> FastAPI:
         return _probe(None if daemon.ready else "the first sample is still being taken")
 
     async def livez(_: Request) -> Response:
-        return _probe(
-            "access to the GPUs was lost; a restart may help" if daemon.node.needs_restart else None
-        )
+        return _probe(daemon.needs_restart)
 
     async def page(_: Request) -> Response:
         return FileResponse(_STATIC / "index.html", headers=_PAGE_HEADERS)

@@ -7,15 +7,18 @@ from typing import Annotated
 
 from fastapi import Depends, Query, Request
 
-from gpumemd.daemon.selection import Selection
 from gpumemd.errors import Refusal
 from gpumemd.model import Owner
 from gpumemd.quantities import parse_duration
+from gpumemd.selection import Selection
 
 _TIME = "Unix seconds, an ISO 8601 time (the daemon's zone if it has none), or an age such as `2h`."
 
 
-_NAMES = {"seconds", "pools", *(field.name for field in (*fields(Selection), *fields(Owner)))} - {"owner"}
+_NAMES = {"seconds", "pools", *(field.name for field in (*fields(Selection), *fields(Owner)))} - {
+    "owner",
+    "uuid",
+}
 
 
 async def no_unknown_filters(request: Request) -> None:

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from gpumemd.daemon import database
-from gpumemd.daemon.database import FILE_NAME, Database
-from gpumemd.daemon.selection import Selection
+from gpumemd.daemon.storage import database
+from gpumemd.daemon.storage.database import FILE_NAME, Database
 from gpumemd.model import Exit, Incident, Owner
+from gpumemd.selection import Selection
 from harness import wait_for
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpumemd.daemon.verdict import Evidence, judge
+from gpumemd.accounting.verdict import Evidence, judge
 from gpumemd.model import Holder, Owner
 from gpumemd.units import GIB
 

@@ -7,7 +7,7 @@ import time
 import pytest
 from pynvml import NVML_ERROR_DRIVER_NOT_LOADED
 
-from gpumemd.daemon.clients import MOST_CLIENTS_PER_USER, REPORT_BURST
+from gpumemd.accounting.clients import MOST_CLIENTS_PER_USER, REPORT_BURST
 from gpumemd.units import GIB
 from harness import pool, wait_for
 
@@ -115,7 +115,7 @@ BAD_REPORTS = {
     "poools": {"poools": []},
     "report: Invalid JSON: expected": b"hello",
     "report: Invalid JSON: recursion": b"[" * 30_000,
-    "at most 65536 bytes": {"name": "x" * 300_000},
+    "at most 524288 bytes": {"name": "x" * 900_000},
 }
 
 

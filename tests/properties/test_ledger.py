@@ -6,15 +6,15 @@ from unittest.mock import Mock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpumemd.daemon.clients import Registry
-from gpumemd.daemon.history import MOST_ENDED_SERIES, History
-from gpumemd.daemon.ledger import Ledger
-from gpumemd.daemon.node import Node
-from gpumemd.daemon.report import PoolReport, Report
-from gpumemd.daemon.trace import HISTORY_SECONDS, Trace
-from gpumemd.sampling.cgroups import PodContainer, PodDirectory
-from gpumemd.sampling.identity import Identities
-from gpumemd.sampling.procfs import ProcFs
+from gpumemd.accounting.clients import Registry
+from gpumemd.accounting.history import MOST_ENDED_SERIES, History
+from gpumemd.accounting.ledger import Ledger
+from gpumemd.accounting.node import Node
+from gpumemd.accounting.series import HISTORY_SECONDS, Trace
+from gpumemd.reports import PoolReport, Report
+from gpumemd.sampling.host.cgroups import PodContainer, PodDirectory
+from gpumemd.sampling.host.identity import Identities
+from gpumemd.sampling.host.procfs import ProcFs
 from gpumemd.sampling.readings import GpuOpened, GpuReading, Level, Levels, Memory, Sample
 
 WINDOW, UUID, CAPACITY, RESERVED = 10, "GPU-a", 10_000, 50

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpumemd.daemon.report import Report, SocketMessage, parse
 from gpumemd.errors import Refusal
 from gpumemd.quantities import parse_duration, parse_size
-from gpumemd.sampling.cgroups import parse_cgroups
-from gpumemd.sampling.procfs import PAGE_BYTES, parse_script, parse_stat
+from gpumemd.reports import Report, SocketMessage, parse
+from gpumemd.sampling.host.cgroups import parse_cgroups
+from gpumemd.sampling.host.procfs import PAGE_BYTES, parse_script, parse_stat
 
 CONTAINER_PATHS = [
     "/kubepods/burstable/pod{uid}/{id}",

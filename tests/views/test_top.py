@@ -17,9 +17,9 @@ from scenes import (
 )
 from terminal import Terminal
 
+from gpumemd.cli.views.overview import overview
+from gpumemd.cli.views.remote import RemoteDaemon
 from gpumemd.units import GIB
-from gpumemd.views.overview import overview
-from gpumemd.views.remote import RemoteDaemon
 from harness import gpumemd, pool, wait_for
 
 LEAVE_ALTERNATE_SCREEN = "\x1b[?1049l"

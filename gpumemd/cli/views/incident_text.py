@@ -1,0 +1,134 @@
+"""The lines of `gpumemd incidents`."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from gpumemd.cli.text import size_or_dash
+from gpumemd.cli.views.layout import Column, Line, paragraph, styled, table
+from gpumemd.cli.views.words import SIMULATED, or_dash, owner_or_dash
+from gpumemd.model import Holder, Incident
+
+_KINDS = {"oom": "out of memory", "suspected_oom": "inferred OOM", "xid": "Xid error", "gpu_lost": "GPU lost"}
+_CAUSES = {
+    "neighbor": "neighbour",
+    "own_growth": "own growth",
+    "too_large": "too large",
+    "own_limit": "own limit",
+    "unknown": "not known",
+}
+_LIST_COLUMNS = [
+    *(Column(title, is_text=True) for title in ("ID", "TIME", "WHAT")),
+    Column("GPU"),
+    Column("COUNT"),
+    Column("CAUSE", is_text=True),
+]
+_HOLDER_COLUMNS = [
+    Column("", is_text=True),
+    Column("PID"),
+    Column("PROCESS", is_text=True),
+    Column("OWNER", is_text=True, expendable=1),
+    *map(Column, ("MEMORY", "GREW BY", "LIVE", "CACHED")),
+    Column("THE MINUTE BEFORE", expendable=2),
+]
+_LEVELS = "▁▂▃▄▅▆▇█"
+_SPARK_CELLS, _SECONDS_PER_CELL = 20, 3
+
+
+def _when(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
+def _kind(incident: Incident) -> str:
+    return _KINDS.get(incident.kind, incident.kind)
+
+
+def _cause(incident: Incident) -> str:
+    return _CAUSES.get(incident.cause, incident.cause)
+
+
+def listing(incidents: Sequence[Incident], width: int) -> Iterator[Line]:
+    """A row for each, with its verdict below."""
+    rows = [
+        [
+            styled(incident.id, "bold"),
+            styled(_when(incident.time)),
+            styled(_kind(incident), "yellow" if incident.inferred else "red"),
+            styled(or_dash(incident.gpu)),
+            styled(str(incident.count)),
+            styled(_cause(incident)) + styled("  SIMULATED" * incident.simulated, "bold magenta"),
+        ]
+        for incident in incidents
+    ]
+    heading, *lines = table(_LIST_COLUMNS, rows, width)
+    yield heading
+    for incident, line in zip(incidents, lines, strict=True):
+        yield line
+        yield from paragraph(incident.verdict, width, indent=2)
+        yield []
+
+
+def account(incident: Incident, daemon_url: str, width: int) -> Iterator[Line]:
+    """The verdict, and the figures behind it."""
+    yield styled(f"Incident {incident.id}", "bold") + styled(f"  {_kind(incident)}", "red")
+    if incident.simulated:
+        yield from paragraph(SIMULATED, width, "bold magenta")
+    yield []
+    yield from paragraph(incident.verdict, width, "bold")
+    yield []
+    repeats = f", {incident.count} times until {_when(incident.last_time)}" if incident.count > 1 else ""
+    used, capacity, free = map(
+        size_or_dash, (incident.used_bytes, incident.capacity_bytes, incident.free_bytes)
+    )
+    facts = {
+        "Time": _when(incident.time) + repeats,
+        "GPU": "  ".join(str(name) for name in (incident.gpu, incident.uuid) if name is not None) or "-",
+        "Cause": _cause(incident),
+        "Requested": size_or_dash(incident.requested_bytes),
+        "Used": f"{used} of {capacity}",
+        "Free": free,
+        "Page": f"{daemon_url}/#incident/{incident.id}",
+    }
+    for name, fact in facts.items():
+        yield styled(f"{name:<11}", "dim") + styled(fact)
+    if incident.holders:
+        yield []
+        sparklines = _sparklines(incident)
+        rows = ([*_holder_cells(incident, each), sparklines.get(each.pid, [])] for each in incident.holders)
+        yield from table(_HOLDER_COLUMNS, rows, width)
+
+
+def _holder_cells(incident: Incident, holder: Holder) -> list[Line]:
+    role = []
+    if holder.name == incident.name and holder.pid == incident.pid and (holder.name or holder.pid):
+        role = styled("ended" if incident.inferred else "failed", "bold red")
+    elif holder.pid and holder.pid == incident.culprit_pid:
+        role = styled("culprit", "bold yellow")
+    live, reserved = holder.pool_used_bytes, holder.pool_reserved_bytes
+    cached = None if live is None or reserved is None else reserved - live
+    return [
+        role,
+        styled(or_dash(holder.pid)),
+        styled(holder.name or ("-" if holder.pid else "unattributed")),
+        styled(owner_or_dash(holder.owner)),
+        *(styled(size_or_dash(size)) for size in (holder.memory_bytes, holder.growth_bytes, live, cached)),
+    ]
+
+
+def _sparklines(incident: Incident) -> dict[int | None, Line]:
+    """By PID. Each cell is the maximum of its seconds, and all share one scale."""
+    maxima: dict[int | None, dict[int, int]] = defaultdict(dict)
+    for series in incident.timeline or ():
+        for second, size in enumerate(series.bytes, series.start):
+            if series.kind == "process" and size is not None:
+                cells, age = maxima[series.pid], max(int(incident.time) - second, 0) // _SECONDS_PER_CELL
+                cells[age] = max(cells.get(age, 0), size)
+    scale = max((size for cells in maxima.values() for size in cells.values()), default=0) or 1
+
+    def glyph(size: int | None) -> str:
+        return " " if size is None else _LEVELS[round(size / scale * (len(_LEVELS) - 1))]
+
+    return {
+        pid: styled("".join(glyph(cells.get(age)) for age in reversed(range(_SPARK_CELLS))), "blue")
+        for pid, cells in maxima.items()
+    }

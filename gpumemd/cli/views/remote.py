@@ -1,0 +1,91 @@
+"""Reads a daemon's JSON over HTTP."""
+
+import ipaddress
+import json
+from collections.abc import Mapping
+from http.client import HTTPException
+from typing import Any, TypeVar
+from urllib.error import HTTPError
+from urllib.parse import quote, urlencode, urlsplit
+from urllib.request import ProxyHandler, Request, build_opener
+
+from gpumemd.cli.text import printable
+from gpumemd.cli.views.records import decoder
+from gpumemd.errors import GpumemdError
+from gpumemd.model import Incident, Snapshot
+
+T = TypeVar("T")
+
+_PATIENCE_SECONDS = 5
+
+
+def _is_this_machine(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+class RemoteDaemon:
+    def __init__(self, url: str, token: str | None) -> None:
+        self.url, self._token = url, token
+        self._opener = build_opener(
+            ProxyHandler({} if _is_this_machine(urlsplit(url).hostname or "") else None)
+        )
+
+    def snapshot(self) -> Snapshot:
+        return self._get(Snapshot, "snapshot")
+
+    def incidents(self, filters: Mapping[str, Any]) -> list[Incident]:
+        given = {name: value for name, value in filters.items() if value is not None}
+        return self._get(list[Incident], f"incidents?{urlencode(given, errors='replace')}")
+
+    def incident(self, incident_id: str) -> Incident:
+        return self._get(Incident, f"incidents/{quote(incident_id, safe='', errors='replace')}")
+
+    def _get(self, kind: type[T], path: str) -> T:
+        body = self._fetch(path)
+        try:
+            record: T = decoder(kind)(json.loads(body))
+        except (ValueError, TypeError, AttributeError):
+            raise GpumemdError(f"what answers at {self.url} is not gpumemd, or another version") from None
+        return record
+
+    def _fetch(self, path: str) -> bytes:
+        request = Request(f"{self.url}/v1/{path}")
+        if self._token:
+            request.add_unredirected_header("Authorization", f"Bearer {self._token}")
+        try:
+            with self._opener.open(request, timeout=_PATIENCE_SECONDS) as response:
+                body: bytes = response.read()
+        except HTTPError as refusal:
+            raise GpumemdError(printable(self._explain_refusal(refusal))) from None
+        except (OSError, HTTPException, UnicodeError) as error:
+            raise GpumemdError(printable(self._explain_failure(getattr(error, "reason", error)))) from None
+        return body
+
+    def _explain_refusal(self, refusal: HTTPError) -> str:
+        if refusal.code == 401:
+            problem = "refused the token" if self._token else "demands its token; give --token-file"
+            return f"the daemon at {self.url} {problem}"
+        try:
+            detail = str(json.load(refusal)["detail"])
+        except (ValueError, LookupError, TypeError, OSError, HTTPException):
+            detail = refusal.reason
+        # Only the daemon's own refusals say more than their status does.
+        return (
+            detail
+            if detail != refusal.reason
+            else f"{self.url} answered {refusal.code} {detail}; check --url"
+        )
+
+    def _explain_failure(self, cause: object) -> str:
+        if isinstance(cause, ConnectionRefusedError):
+            return (
+                f"no daemon answers at {self.url}; start one with `gpumemd serve` "
+                "(add --demo if there is no GPU), or give --url"
+            )
+        if isinstance(cause, TimeoutError):
+            return f"the daemon at {self.url} did not answer within {_PATIENCE_SECONDS} s"
+        return f"cannot read {self.url}: {cause}"

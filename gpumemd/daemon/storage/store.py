@@ -1,0 +1,128 @@
+"""Keeps the database off the loop, and the daemon going when the database fails.
+
+One thread does all reads and writes in order, so what a read shows has been committed. While the file cannot
+be written, the latest records wait in memory, are shown from there, and are written once it can.
+"""
+
+import asyncio
+import logging
+import sqlite3
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from gpumemd.daemon.storage.database import FILE_NAME, Database, summary
+from gpumemd.model import Exit, Incident
+from gpumemd.selection import Selection
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_FAULTS = (sqlite3.Error, OSError, zlib.error, ValidationError)
+_MOST_UNSAVED_INCIDENTS = 200
+_MOST_UNSAVED_EXITS = 5000
+_RETRY_SECONDS = 10.0
+_PRUNE_SECONDS = 3600.0
+
+
+class Store:
+    def __init__(self, directory: Path) -> None:
+        self.up = True
+        self._directory = directory
+        self._thread = ThreadPoolExecutor(1, "store")
+        self._database: Database | None = None
+        self._unsaved_incidents: dict[str, Incident] = {}
+        self._unsaved_exits: deque[Exit] = deque(maxlen=_MOST_UNSAVED_EXITS)
+        self._next_write = 0.0
+
+    def save(self, incidents: list[Incident], exits: list[Exit]) -> None:
+        """Returns at once. Called with nothing, it retries or prunes when that is due."""
+        if incidents or exits or time.monotonic() >= self._next_write:
+            self._thread.submit(self._save, incidents, exits)
+
+    def _save(self, incidents: list[Incident], exits: list[Exit]) -> None:
+        self._unsaved_incidents.update((incident.id, incident) for incident in incidents)
+        self._unsaved_exits.extend(exits)
+        if self.up or time.monotonic() >= self._next_write:
+            self._write()
+        while len(self._unsaved_incidents) > _MOST_UNSAVED_INCIDENTS:
+            del self._unsaved_incidents[next(iter(self._unsaved_incidents))]
+
+    def _write(self) -> None:
+        try:
+            if not self.up:  # The file may have been mended or replaced.
+                self._disconnect()
+            self._database = self._database or Database(self._directory)
+            self._database.write(self._unsaved_incidents.values(), self._unsaved_exits)
+        except _FAULTS as error:
+            self._fail(error)
+            return
+        if not self.up:
+            log.info("incidents and exits are being stored again")
+        self.up, self._next_write = True, time.monotonic() + _PRUNE_SECONDS
+        self._unsaved_incidents.clear()
+        self._unsaved_exits.clear()
+
+    def _fail(self, error: Exception) -> None:
+        if self.up:
+            cause = str(error).partition("\n")[0]
+            log.warning("incidents and exits stay in memory only: %s: %s", self._directory / FILE_NAME, cause)
+        self.up, self._next_write = False, time.monotonic() + _RETRY_SECONDS
+
+    def _disconnect(self) -> None:
+        database, self._database = self._database, None
+        if database:
+            database.close()
+
+    def _query(self, query: Callable[[Database], T]) -> T | None:
+        try:
+            return query(self._database) if self._database else None
+        except _FAULTS as error:
+            self._fail(error)
+            return None
+
+    async def _in_order(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._thread.submit(work))
+
+    async def close(self) -> None:
+        await self._in_order(self._disconnect)
+        self._thread.shutdown()
+
+    async def incident(self, incident_id: str) -> Incident | None:
+        def read() -> Incident | None:
+            return self._unsaved_incidents.get(incident_id) or self._query(
+                lambda db: db.incident(incident_id)
+            )
+
+        return await self._in_order(read)
+
+    async def incidents(self, selection: Selection) -> list[Incident]:
+        """Summaries, newest first."""
+
+        def read() -> list[Incident]:
+            found = {each.id: each for each in self._query(lambda db: db.incidents(selection)) or ()}
+            for each in self._unsaved_incidents.values():
+                if selection.covers(each.time) and selection.matches([each.gpu], each.pid, each.owner):
+                    found[each.id] = summary(each)
+            return sorted(found.values(), key=lambda each: -each.time)[: selection.limit]
+
+        return await self._in_order(read)
+
+    async def exits(self, selection: Selection) -> list[Exit]:
+        """Newest first."""
+
+        def read() -> list[Exit]:
+            found = self._query(lambda db: db.exits(selection)) or []
+            for each in self._unsaved_exits:
+                if selection.covers(each.ended_at) and selection.matches(each.gpus, each.pid, each.owner):
+                    found.append(each)
+            return sorted(found, key=lambda each: -each.ended_at)[: selection.limit]
+
+        return await self._in_order(read)

@@ -1,0 +1,1 @@
+"""Reads the host: /proc, cgroups and trees of processes."""

@@ -1,0 +1,1 @@
+"""The only way into NVML. It is imported in sampler processes alone."""

@@ -1,0 +1,142 @@
+"""One GPU's handle, and what it tells of memory and processes."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import pynvml
+
+from gpumemd.sampling.nvml.calls import MemoryCall, process_sizes, process_utilization
+from gpumemd.sampling.nvml.driver import Driver, has_function, if_offered, optional
+from gpumemd.sampling.readings import GpuOpened, Memory, MigReading, Sizes, highest, total
+
+_PROCESS_LISTS = ("Compute", "Graphics", "MPSCompute")
+
+
+class _Instance(NamedTuple):
+    """Compute instances of one GPU instance share its memory, which is counted with the first."""
+
+    uuid: str
+    handle: Any
+    memory: MemoryCall | None
+
+
+class Device:
+    """Raises `GpuError` from any method when the GPU itself has failed."""
+
+    def __init__(self, driver: Driver, index: int) -> None:
+        self.api = api = driver.api
+        self.index = index
+        self.handle = api.nvmlDeviceGetHandleByIndex(index)
+        self.uuid: str = api.nvmlDeviceGetUUID(self.handle)
+        version = 3 if has_function(api, "nvmlDeviceGetComputeRunningProcesses_v3") else 2
+        self._lists = [f"nvmlDeviceGet{kind}RunningProcesses_v{version}" for kind in _PROCESS_LISTS]
+        self._lists_in_use = set(self._lists)
+        self._listed_lately: set[int] = set()
+        self._memory = self._memory_call(self.handle)
+        self._mig_enabled = False
+        self._instances: list[_Instance] = []
+        self.find_mig_instances()
+        self.unified = not self._mig_enabled and self.memory() is None
+
+    def _memory_call(self, handle: Any) -> MemoryCall:
+        if has_function(self.api, "nvmlDeviceGetMemoryInfo_v2"):
+            newer = MemoryCall(self.api, handle, v2=True)
+            if optional(newer.read):
+                return newer
+        return MemoryCall(self.api, handle, v2=False)
+
+    def identity(self) -> GpuOpened:
+        pci = optional(self.api.nvmlDeviceGetPciInfo, self.handle)
+        name = optional(self.api.nvmlDeviceGetName, self.handle)
+        return GpuOpened(self.index, self.uuid, name, pci and pci.busId)
+
+    def memory(self) -> Memory | None:
+        return if_offered(self._memory.read)
+
+    def used(self) -> int | None:
+        """The watcher's one cheap read."""
+        return if_offered(self._memory.used)
+
+    def processes(self, everywhere: bool = True) -> Sizes | None:
+        """Each process once, whichever lists it is in. An empty list costs as much as a full one, so
+        without `everywhere` those that were empty are not asked. Under MIG only the instances may be."""
+        if not self._instances:
+            return self._processes_of(self.handle, everywhere)
+        by_pid: dict[int, list[int | None]] = defaultdict(list)
+        for instance in self._instances:
+            for pid, size in (self._processes_of(instance.handle) or {}).items():
+                if instance.memory or pid not in by_pid:
+                    by_pid[pid].append(size)
+        return {pid: total(sizes) for pid, sizes in by_pid.items()}
+
+    def _processes_of(self, handle: Any, everywhere: bool = True) -> Sizes | None:
+        compute, *others = self._lists
+        sizes = optional(process_sizes, self.api, compute, handle)
+        if sizes is None:
+            return None
+        for function in others:
+            if everywhere or function in self._lists_in_use:
+                listed = optional(process_sizes, self.api, function, handle) or {}
+                (self._lists_in_use.add if listed else self._lists_in_use.discard)(function)
+                sizes.update({pid: highest(sizes.get(pid), size) for pid, size in listed.items()})
+        return sizes
+
+    def utilization(self, pids: Collection[int], seconds: float) -> dict[int, float]:
+        """The share of the last `seconds` for which each process ran kernels, where that is known."""
+        listed_lately, self._listed_lately = self._listed_lately, set(pids)
+        if not pids:
+            return {}
+        samples = optional(process_utilization, self.api, self.handle, int((time.time() - seconds) * 1e6))
+        if samples is None:
+            return {}
+        percents = defaultdict(list)
+        for pid, percent in samples:
+            percents[pid].append(percent)
+        busy = {pid: sum(values) / len(values) / 100 for pid, values in percents.items()}
+        # No sample means idle, unless work is booked to PIDs that are not listed: some drivers number
+        # the samples in the host's namespace and the list in the container's.
+        if any(ratio and pid not in pids and pid not in listed_lately for pid, ratio in busy.items()):
+            return {pid: busy[pid] for pid in pids if pid in busy}
+        return {pid: busy.get(pid, 0.0) for pid in pids}
+
+    def lifetime_peaks(self, pids: Collection[int]) -> dict[int, int]:
+        """The driver's own high-water marks, which it keeps only in accounting mode."""
+        if not pids or not optional(self.api.nvmlDeviceGetAccountingMode, self.handle):
+            return {}
+        stats = {pid: optional(self.api.nvmlDeviceGetAccountingStats, self.handle, pid) for pid in pids}
+        return {pid: each.maxMemoryUsage for pid, each in stats.items() if each and each.maxMemoryUsage}
+
+    def enable_accounting(self) -> str | None:
+        """Switch accounting mode on. Returns what stood in the way, if anything did."""
+        try:
+            if not self.api.nvmlDeviceGetAccountingMode(self.handle):
+                self.api.nvmlDeviceSetAccountingMode(self.handle, pynvml.NVML_FEATURE_ENABLED)
+        except pynvml.NVMLError as error:
+            return "that needs root" if error.value == pynvml.NVML_ERROR_NO_PERMISSION else str(error)
+        return None
+
+    def find_mig_instances(self) -> None:
+        api = self.api
+        mode = optional(api.nvmlDeviceGetMigMode, self.handle)
+        self._mig_enabled = bool(mode and mode[0])
+        self._instances = []
+        slots = optional(api.nvmlDeviceGetMaxMigDeviceCount, self.handle) if self._mig_enabled else 0
+        partitions = set()
+        for slot in range(slots or 0):
+            handle = optional(api.nvmlDeviceGetMigDeviceHandleByIndex, self.handle, slot)
+            if handle is None or (uuid := optional(api.nvmlDeviceGetUUID, handle)) is None:
+                continue
+            partition = optional(api.nvmlDeviceGetGpuInstanceId, handle)
+            is_first = partition is None or partition not in partitions
+            self._instances.append(_Instance(uuid, handle, self._memory_call(handle) if is_first else None))
+            partitions.add(partition)
+
+    def mig(self) -> list[MigReading]:
+        return [
+            MigReading(
+                uuid, optional(memory.read) if memory else None, list(self._processes_of(handle) or ())
+            )
+            for uuid, handle, memory in self._instances
+        ]
