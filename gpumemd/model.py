@@ -159,7 +159,7 @@ class Pool:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Client:
+class PoolClient:
     """A program that reports its pools."""
 
     id: str
@@ -215,7 +215,7 @@ class Snapshot:
     gpus: tuple[Gpu, ...]
     processes: tuple[Process, ...]
     workloads: tuple[Workload, ...]
-    clients: tuple[Client, ...]
+    clients: tuple[PoolClient, ...]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -7,13 +7,13 @@ from gpumemd.accounting.clients import TrackedClient, TrackedPool
 from gpumemd.accounting.node import Node
 from gpumemd.accounting.tracked import TrackedGpu, TrackedHolding, TrackedProcess
 from gpumemd.model import (
-    Client,
     Gpu,
     GpuMemory,
     Holding,
     MigInstance,
     Owner,
     Pool,
+    PoolClient,
     Process,
     Sensors,
     Workload,
@@ -209,9 +209,9 @@ class Ledger:
             )
         return tuple(workloads)
 
-    def clients(self) -> tuple[Client, ...]:
+    def clients(self) -> tuple[PoolClient, ...]:
         return tuple(
-            Client(
+            PoolClient(
                 id=client.id,
                 name=client.name,
                 pid=client.pid,

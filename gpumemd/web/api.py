@@ -13,7 +13,7 @@ from gpumemd import reports
 from gpumemd.accounting.series import HISTORY_SECONDS
 from gpumemd.daemon.daemon import Daemon
 from gpumemd.errors import Refusal
-from gpumemd.model import Client, Exit, Gpu, Host, Incident, Process, Series, Snapshot, TrimResult
+from gpumemd.model import Exit, Gpu, Host, Incident, PoolClient, Process, Series, Snapshot, TrimResult
 from gpumemd.web.filters import ByGpu, ByOwner, ByTime, no_unknown_filters
 
 _JSON = "application/json"
@@ -117,7 +117,7 @@ async def process(daemon: TheDaemon, pid: int) -> Response:
     raise Refusal(404, f"no process with PID {pid} is on a GPU; /v1/exited has those that ended")
 
 
-@router.get("/clients", response_model=list[Client])
+@router.get("/clients", response_model=list[PoolClient])
 async def clients(daemon: TheDaemon, selection: ByOwner) -> Response:
     """The programs that report their pools."""
     found = [
@@ -125,7 +125,7 @@ async def clients(daemon: TheDaemon, selection: ByOwner) -> Response:
         for client in daemon.snapshot.clients
         if selection.matches([pool.gpu for pool in client.pools], client.pid, client.owner)
     ]
-    return _json(list[Client], found)
+    return _json(list[PoolClient], found)
 
 
 @router.put("/clients/{client_id}", status_code=204, openapi_extra=_takes(reports.Report, required=True))

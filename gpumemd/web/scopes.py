@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpumemd.model import Client, Gpu, Holding, MigInstance, Owner, Pool, Process, Snapshot, Workload
+from gpumemd.model import Gpu, Holding, MigInstance, Owner, Pool, PoolClient, Process, Snapshot, Workload
 
 Labels = dict[str, str]
 
@@ -86,7 +86,7 @@ class Scopes:
                 labels = {"gpu": str(holding.gpu), "pid": pid}
                 yield labels | {"mig_uuid": holding.mig_uuid} if holding.mig_uuid else labels, holding
 
-    def clients(self) -> Iterator[tuple[Labels, Client]]:
+    def clients(self) -> Iterator[tuple[Labels, PoolClient]]:
         return (({"client": client.name, "client_id": client.id}, client) for client in self._clients)
 
     def pools(self) -> Iterator[tuple[Labels, Pool]]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpumemd.model import Client, Owner, Pool, Snapshot
+from gpumemd.model import Owner, Pool, PoolClient, Snapshot
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,7 +65,7 @@ def rows_of(snapshot: Snapshot) -> list[Row]:
     return sorted(rows, key=lambda row: (row.gpu is None, row.gpu or 0, not row.uuid, -(row.memory or 0)))
 
 
-def _of_client(client: Client, pools: Sequence[Pool]) -> Row:
+def _of_client(client: PoolClient, pools: Sequence[Pool]) -> Row:
     counted = [pool for pool in pools if not pool.within]
     return Row(
         gpu=pools[0].gpu,
