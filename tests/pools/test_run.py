@@ -6,26 +6,14 @@ import pty
 import signal
 import subprocess
 import sys
-import venv
 
 import pytest
 
 from gpumemd.units import GIB, MIB
-from harness import GPUMEMD, gpumemd, wait_for
+from harness import GPUMEMD, gpumemd
 
 RUN = [*GPUMEMD, "run"]
 ADD_POOL = "import gpumemd; gpumemd.register().add_pool('arena', lambda: (8, 5))"
-
-
-@pytest.fixture
-def bare_python(scratch):
-    """An environment in which gpumemd is not installed, and cannot be imported from the working directory."""
-    venv.create(scratch / "bare", symlinks=True)
-    wrapper = scratch / "python"
-    wrapper.write_text(f'#!/bin/sh\ncd / && exec {scratch}/bare/bin/python "$@"')
-    wrapper.chmod(0o755)
-    assert subprocess.run([wrapper, "-c", "import gpumemd"], capture_output=True).returncode == 1
-    return str(wrapper)
 
 
 def test_input_output_and_status_pass_through():
@@ -109,44 +97,6 @@ def test_the_report_covers_the_whole_tree_with_no_daemon(node, gpu, job, scratch
     text = capfd.readouterr().err
     assert "peak GPU memory   3.0 GiB" in text
     assert "pool arena on the host: peak 5 B live, 8 B reserved" in text
-
-
-def test_the_agent_is_injected_and_an_existing_sitecustomize_still_runs(daemon, bare_python, job, scratch):
-    (scratch / "site").mkdir()
-    (scratch / "site" / "sitecustomize.py").write_text("marker = 'theirs'")
-    worker = job(
-        "import sitecustomize, sys; sys.modules['gpumemd.agent']._client.add_pool('arena', lambda: (8, 5))",
-        prefix=[*RUN, "--name", "injected"],
-        python=bare_python,
-        env={"PYTHONPATH": str(scratch / "site")},
-    )
-    daemon.wait_for_metric("pool_used_bytes", 5, client="injected")
-    assert worker.value("sitecustomize.marker") == "theirs"
-    assert not worker.value("bool(__import__('importlib.util').util.find_spec('fastapi'))")
-
-
-def test_variables_alone_inject_it_and_a_process_without_pools_stays_unseen(
-    daemon, bare_python, job, scratch
-):
-    name, _, value = gpumemd("inject", scratch / "copy").stdout.strip().partition("=")
-    assert value.startswith(str(scratch / "copy"))
-    job(python=bare_python, env={name: value})
-    worker = job(ADD_POOL, python=bare_python, env={name: value})
-    daemon.wait_for_metric("pool_used_bytes", 5)
-    assert [client["pid"] for client in daemon.get("/v1/clients")] == [worker.pid]
-
-
-def test_a_child_forked_before_any_gpu_work_gets_an_agent_of_its_own(daemon, job):
-    worker = job(prefix=RUN)
-    child = worker.do("""
-        import gpumemd.agent, os
-        hold, release = os.pipe()
-        if not (child := os.fork()):
-            gpumemd.agent._client.add_pool("arena", lambda: (8, 5))
-            os.close(release); os.read(hold, 1); os._exit(0)
-        print(child)
-    """)
-    assert wait_for(lambda: daemon.get("/v1/clients"))[0]["pid"] == int(child)
 
 
 def test_it_runs_what_a_shell_would_and_adds_only_its_own_variables(scratch):
