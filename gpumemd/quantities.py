@@ -4,7 +4,16 @@ import re
 
 from gpumemd.units import KIB
 
-_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_SPELLINGS = {
+    1e-6: "us",
+    1e-3: "ms",
+    1: "s sec secs second seconds",
+    60: "m min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86400: "d day days",
+    7 * 86400: "w week weeks",
+}
+_SECONDS = {unit: seconds for seconds, units in _SPELLINGS.items() for unit in units.split()}
 _BYTES = {"": 1, "b": 1}
 for _power, _letter in enumerate("kmgt", 1):
     _BYTES |= dict.fromkeys((_letter, f"{_letter}i", f"{_letter}ib"), KIB**_power)

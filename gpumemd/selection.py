@@ -1,25 +1,52 @@
-from collections.abc import Collection
-from dataclasses import dataclass, field
+"""Which records a reader wants."""
 
-from gpumemd.model import Owner
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from gpumemd.model import Exit, Holder, Incident, Owner, PeakOnGpu
+from gpumemd.protocol import uuid_key
+
+
+class OnGpu(Protocol):
+    """A record that says which GPU it is about. Some also have a `mig_uuid`."""
+
+    @property
+    def gpu(self) -> int | None: ...
+    @property
+    def uuid(self) -> str | None: ...
+
+
+def uuids_of(places: Iterable[OnGpu]) -> set[str]:
+    return {uuid_key(uuid) for each in places for uuid in (each.uuid, getattr(each, "mig_uuid", "")) if uuid}
+
+
+def places_of(ended: Exit) -> Iterable[OnGpu]:
+    """An exit that 0.1 stored has only indexes."""
+    return ended.peaks_by_gpu or [PeakOnGpu(gpu=index) for index in ended.gpus]
+
+
+def affected(incident: Incident) -> tuple[Holder, ...]:
+    """A fault of the GPU has no owner. It concerns everyone who was on that GPU."""
+    return (incident.holders or ()) if incident.kind in ("xid", "gpu_lost") else ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """Which records a reader wants. What is None does not narrow it; a container's ID may be cut short."""
+    """What is None or empty does not narrow it. Any one of `uuids` will do, and a container ID's start."""
 
     gpu: int | None = None
-    uuid: str | None = None
+    uuids: frozenset[str] = frozenset()
     pid: int | None = None
     owner: Owner = field(default_factory=Owner)
     since: float | None = None
     until: float | None = None
     limit: int = 1000
 
-    def matches(self, gpus: Collection[int | None], pid: int | None, owner: Owner | None) -> bool:
+    def matches(self, places: Iterable[OnGpu], pid: int | None, owner: Owner | None) -> bool:
         wanted, owner = self.owner, owner or Owner()
         return (
-            (self.gpu is None or self.gpu in gpus)
+            self.is_on(places)
             and self.pid in (None, pid)
             and wanted.user in (None, owner.user)
             and wanted.namespace in (None, owner.namespace)
@@ -29,5 +56,19 @@ class Selection:
             and (owner.container_id or "").startswith(wanted.container_id or "")
         )
 
+    def is_on(self, places: Iterable[OnGpu]) -> bool:
+        if self.uuids:
+            return not self.uuids.isdisjoint(uuids_of(places))
+        return self.gpu is None or any(place.gpu == self.gpu for place in places)
+
     def covers(self, time: float) -> bool:
         return (self.since is None or time >= self.since) and (self.until is None or time <= self.until)
+
+    def wants_incident(self, incident: Incident) -> bool:
+        concerned: tuple[Incident | Holder, ...] = (incident, *affected(incident))
+        return self.covers(incident.time) and any(
+            self.matches([incident], each.pid, each.owner) for each in concerned
+        )
+
+    def wants_exit(self, ended: Exit) -> bool:
+        return self.covers(ended.ended_at) and self.matches(places_of(ended), ended.pid, ended.owner)

@@ -115,7 +115,7 @@ class Daemon:
         wanted = [
             labelled
             for labelled in self._history.traces(self.node, self.registry if pools else None)
-            if selection.matches([labelled.label.gpu], labelled.label.pid, labelled.label.owner)
+            if selection.matches([labelled.label], labelled.label.pid, labelled.label.owner)
         ]
         return self._history.series(wanted, time.monotonic(), seconds)
 

@@ -17,6 +17,8 @@ from gpumemd.errors import Refusal
 from gpumemd.web import api
 from gpumemd.web.exposition import Exposition
 from gpumemd.web.guard import Access, Guard, refusal_response
+from gpumemd.web.limits import HeadLimit, ReadQueues
+from gpumemd.web.responses import JsonWriter, in_slices
 
 _STATIC = Path(__file__).with_name("static")
 _PAGE_HEADERS = {
@@ -32,7 +34,7 @@ class _Assets(StaticFiles):
         return response
 
 
-class _App(FastAPI):
+class _Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """Adds the request bodies, which the routes parse themselves."""
         document = super().openapi()
@@ -46,13 +48,14 @@ class _App(FastAPI):
 
 def create_app(daemon: Daemon, access: Access, max_pids: int) -> FastAPI:
     # FastAPI's own documentation pages load scripts from elsewhere, so they are off.
-    app = _App(title="gpumemd", version=__version__, docs_url=None, redoc_url=None)
+    app = _Application(title="gpumemd", version=__version__, docs_url=None, redoc_url=None)
     app.state.daemon = daemon
-    exposition = Exposition(max_pids)
+    app.state.writer = JsonWriter()
+    exposition = Exposition(lambda: daemon.snapshot, max_pids)
 
     async def metrics(request: Request) -> Response:
-        body, content_type = exposition.render(daemon.snapshot, request.headers.get("accept", ""))
-        return Response(body, headers={"Content-Type": content_type})
+        accept, encodings = (request.headers.get(name, "") for name in ("accept", "accept-encoding"))
+        return in_slices(*exposition.render(accept, gzipped="gzip" in encodings))
 
     async def healthz(_: Request) -> Response:
         return _probe(None)
@@ -86,7 +89,9 @@ def create_app(daemon: Daemon, access: Access, max_pids: int) -> FastAPI:
         return refusal_response(Refusal(400, "the request was cut short"))
 
     app.add_middleware(GZipMiddleware, compresslevel=1)
+    app.add_middleware(ReadQueues)
     app.add_middleware(Guard, access=access)
+    app.add_middleware(HeadLimit)
     return app
 
 

@@ -1,41 +1,67 @@
 """The query parameters that narrow a collection."""
 
+import re
 import time
-from dataclasses import fields, replace
-from datetime import datetime
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated
 
 from fastapi import Depends, Query, Request
+from fastapi.dependencies.models import Dependant
 
 from gpumemd.errors import Refusal
-from gpumemd.model import Owner
-from gpumemd.quantities import parse_duration
+from gpumemd.model import Gpu, Owner, Snapshot
+from gpumemd.protocol import uuid_key
 from gpumemd.selection import Selection
+from gpumemd.web.moments import parse_moment
 
-_TIME = "Unix seconds, an ISO 8601 time (the daemon's zone if it has none), or an age such as `2h`."
-
-
-_NAMES = {"seconds", "pools", *(field.name for field in (*fields(Selection), *fields(Owner)))} - {
-    "owner",
-    "uuid",
-}
+_TIME = "Unix seconds, an ISO 8601 date or time (the daemon's zone if it has none), or an age such as `2h`."
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-async def no_unknown_filters(request: Request) -> None:
-    """A mistyped filter would otherwise give everybody's records as if they were the wanted ones."""
-    for name in request.query_params.keys() - _NAMES:
-        raise Refusal(422, f"there is no filter {name!r}; there are {', '.join(sorted(_NAMES))}")
+def _filters_of(route: Dependant) -> Iterator[str]:
+    for dependency in route.dependencies:
+        yield from _filters_of(dependency)
+    yield from (parameter.alias for parameter in route.query_params)
+
+
+async def only_supported_filters(request: Request) -> None:
+    """A filter that was ignored would give everybody's records as if they were the wanted ones."""
+    supported = list(_filters_of(request.scope["route"].dependant))
+    for name in request.query_params:
+        if name not in supported:
+            choice = f"it has {', '.join(supported)}" if supported else "it has none"
+            raise Refusal(422, f"this route has no filter {name!r}; {choice}")
+        if len(request.query_params.getlist(name)) > 1:
+            raise Refusal(422, f"{name}: a filter may be given only once")
+
+
+def _uuids_within(gpu: Gpu) -> frozenset[str]:
+    return frozenset(uuid_key(uuid) for uuid in (gpu.uuid, *(each.uuid for each in gpu.mig)) if uuid)
 
 
 async def by_gpu(
     request: Request,
-    gpu: Annotated[str | None, Query(description="A GPU's index or UUID.", max_length=100)] = None,
+    gpu: Annotated[
+        str | None, Query(description="A GPU's index or UUID, or a MIG UUID.", max_length=100)
+    ] = None,
 ) -> Selection:
+    """A UUID is never turned into an index, which may have been another card's."""
     if gpu is None or gpu.strip().isdecimal():
         return Selection(gpu=None if gpu is None else int(gpu))
-    if found := request.app.state.daemon.node.find_gpu(gpu):
-        return Selection(gpu=found.index)
+    uuid = uuid_key(gpu)
+    for card in request.app.state.daemon.snapshot.gpus:
+        if card.uuid and uuid_key(card.uuid) == uuid:
+            return Selection(uuids=_uuids_within(card))
+    if _UUID.fullmatch(uuid) or gpu.strip().upper().startswith("MIG-GPU-"):  # Before R470.
+        return Selection(uuids=frozenset([uuid]))
     raise Refusal(404, f"gpu: no GPU has the index or UUID {gpu!r}")
+
+
+def with_whole_cards(selection: Selection, snapshot: Snapshot) -> Selection:
+    """For records that are kept by card, a MIG instance stands for the card that it is part of."""
+    cards = {uuid_key(gpu.uuid) for gpu in snapshot.gpus if gpu.uuid and selection.uuids & _uuids_within(gpu)}
+    return replace(selection, uuids=selection.uuids | cards)
 
 
 ByGpu = Annotated[Selection, Depends(by_gpu)]
@@ -73,14 +99,7 @@ ByTime = Annotated[Selection, Depends(by_time)]
 def _moment(name: str, text: str | None) -> float | None:
     if text is None:
         return None
-    text = text.strip()
     try:
-        if text.replace(".", "", 1).isdecimal():
-            return float(text)
-        if "-" not in text:
-            return time.time() - parse_duration(text)
-        # An unescaped "+" in a query arrives as a space.
-        stamp = text[:11] + text[11:].replace(" ", "+").upper().replace("Z", "+00:00")
-        return datetime.fromisoformat(stamp).timestamp()
+        return parse_moment(text, time.time())
     except (ValueError, OverflowError):
         raise Refusal(422, f"{name}: {text!r} is not a time. Give {_TIME}") from None

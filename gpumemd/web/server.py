@@ -1,17 +1,20 @@
 """Runs the application under uvicorn, on the daemon's loop."""
 
 import asyncio
-import contextlib
 import signal
 import socket
 import ssl
-from collections.abc import Generator
 from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
+from uvicorn.server import ServerState
 
 from gpumemd.errors import GpumemdError
+from gpumemd.web import limits
+from gpumemd.web.connections import Acceptor
+
+_GRACE_SECONDS = 1
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -25,13 +28,14 @@ def listen(host: str, port: int) -> socket.socket:
         raise GpumemdError(f"cannot listen on {host}:{port}: {cause}") from None
 
 
-class Server(uvicorn.Server):
-    """Sleeps until a signal comes, where uvicorn's own wakes ten times a second and then dies by it."""
+class Server:
+    """Uvicorn's own server would wake ten times a second, and accept connections without limit."""
 
     def __init__(self, app: FastAPI, certificate: Path | None, key: Path | None) -> None:
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http="h11",
+            h11_max_incomplete_event_size=limits.MOST_HEAD_BYTES,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -39,8 +43,7 @@ class Server(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=75,  # Longer than a scrape interval, so that Prometheus keeps its connection.
-            timeout_graceful_shutdown=1,
+            timeout_keep_alive=int(limits.IDLE_SECONDS),
             ssl_certfile=certificate and str(certificate),
             ssl_keyfile=key and str(key),
         )
@@ -50,16 +53,35 @@ class Server(uvicorn.Server):
             raise GpumemdError(
                 f"cannot use {certificate} and {key} as a TLS certificate and key: {error}"
             ) from None
-        super().__init__(config)
+        self._config = config
         self._stop = asyncio.Event()
 
     def stop_on_signals(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._stop.set)
+            asyncio.get_running_loop().add_signal_handler(number, self.stop)
 
-    @contextlib.contextmanager
-    def capture_signals(self) -> Generator[None, None, None]:
-        yield
+    def stop(self) -> None:
+        self._stop.set()
 
-    async def main_loop(self) -> None:
-        await self._stop.wait()
+    async def serve(self, sockets: list[socket.socket]) -> None:
+        """Until it is stopped. An error that ends the accepting is raised."""
+        [listener], state = sockets, ServerState()
+        acceptor = Acceptor(listener, self._config, state)
+        accepting, stopped = asyncio.create_task(acceptor.run()), asyncio.create_task(self._stop.wait())
+        try:
+            done, _ = await asyncio.wait([accepting, stopped], return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            accepting.cancel()
+            stopped.cancel()
+            await asyncio.wait([accepting, stopped])
+            listener.close()
+            await _let_finish(state)
+            for connection in list(acceptor.open):
+                connection.drop()
+            await _let_finish(state)
+
+
+async def _let_finish(state: ServerState) -> None:
+    if state.tasks:
+        await asyncio.wait(state.tasks, timeout=_GRACE_SECONDS)

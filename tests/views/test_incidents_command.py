@@ -24,7 +24,8 @@ def test_lists_verdicts_and_filters_them(node, gpu, daemon):
     row = rf"{oom['id']}  [\d-]+ [\d:]+  out of memory +0 +1  neighbour  SIMULATED *\n  "
     assert re.search(row + re.escape(oom["verdict"]), output)
     assert output.index(xid["verdict"]) < output.index(oom["verdict"])
-    assert listed(daemon, "--slurm-job", 4242, "--gpu", gpu.uuid, "--since", "1h") == [oom["id"]]
+    assert listed(daemon, "--slurm-job", 4242, "--gpu", gpu.uuid, "--since", "1w") == [xid["id"], oom["id"]]
+    assert listed(daemon, "--slurm-job", 4243) == [xid["id"]]
     assert incidents(daemon, "--until", "1h").stdout == "No incident matches.\n"
     newest = incidents(daemon, "--limit", 1)
     assert (xid["id"] in newest.stdout, oom["id"] in newest.stdout) == (True, False)

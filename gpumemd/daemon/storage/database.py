@@ -1,42 +1,31 @@
-"""The SQLite file of incidents and exits: its schema, queries and limits. Every call blocks."""
+"""Writes and finds incidents and exits in the SQLite file. Every call blocks."""
 
+import contextlib
+import logging
 import os
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterable
-from dataclasses import astuple, fields, replace
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import fields, replace
+from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
+from gpumemd.daemon.storage import retention
+from gpumemd.daemon.storage.schema import migrate
 from gpumemd.model import Exit, Incident, Owner
-from gpumemd.selection import Selection
+from gpumemd.selection import Selection, affected, places_of, uuids_of
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 FILE_NAME = "gpumemd.sqlite3"
-SCHEMA_VERSION = 1
-KEEP_SECONDS = 30 * 24 * 3600
-MOST_INCIDENTS = 2000
-MOST_INCIDENT_BYTES = 64 * 1024 * 1024
-MOST_EXITS = 100_000
 
 _OWNER_COLUMNS = [field.name for field in fields(Owner)]
-_COMMON_COLUMNS = """
-    time REAL NOT NULL, pid INTEGER, gpus TEXT NOT NULL,
-    user TEXT, container_id TEXT, namespace TEXT, pod TEXT, container TEXT, slurm_job TEXT,
-    record BLOB NOT NULL"""
-_SCHEMA = f"""
-    BEGIN;
-    CREATE TABLE exits ({_COMMON_COLUMNS});
-    CREATE INDEX exits_by_time ON exits (time);
-    CREATE TABLE incidents ({_COMMON_COLUMNS}, id TEXT PRIMARY KEY, whole BLOB NOT NULL);
-    CREATE INDEX incidents_by_time ON incidents (time);
-    PRAGMA user_version = {SCHEMA_VERSION};
-    COMMIT;
-"""
-_BOOTED_AT = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-_TENANT = "coalesce(namespace, user, '')"
-
 _INCIDENT, _EXIT = TypeAdapter(Incident), TypeAdapter(Exit)
 
 
@@ -48,102 +37,143 @@ class Database:
     """Raises `sqlite3.Error` or `OSError`. A file that it does not understand is left as it is."""
 
     def __init__(self, directory: Path) -> None:
-        path = directory / FILE_NAME
-        if not path.exists():
-            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
-        self._connection = sqlite3.connect(path, timeout=1)
+        self._path = directory / FILE_NAME
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        os.close(os.open(self._path, os.O_CREAT | os.O_RDONLY, 0o600))
+        self._db = sqlite3.connect(self._path, timeout=1)
+        self._expired_at = time.monotonic()
+        self._damaged: set[tuple[str, int]] = set()
         try:
-            self._prepare()
-        except sqlite3.Error:
+            migrate(self._db)
+        except BaseException:
             self.close()
             raise
 
-    def _prepare(self) -> None:
-        version = self._value("PRAGMA user_version")
-        if version > SCHEMA_VERSION:
-            raise sqlite3.DatabaseError(f"its schema, version {version}, is from a newer gpumemd")
-        if self._connection.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
-            raise sqlite3.DatabaseError("the file is damaged")
-        if version < SCHEMA_VERSION:
-            if self._value("SELECT count(*) FROM sqlite_master"):
-                raise sqlite3.DatabaseError("the file is another program's")
-            self._connection.executescript(_SCHEMA)
-
-    def _value(self, query: str) -> int:
-        return int(self._connection.execute(query).fetchone()[0])
-
     def close(self) -> None:
-        self._connection.close()
+        self._db.close()
 
-    def write(self, incidents: Iterable[Incident], exits: Iterable[Exit]) -> None:
-        exit_rows = [
-            (*_keys(each.ended_at, each.pid, each.gpus, each.owner), _EXIT.dump_json(each, exclude_none=True))
-            for each in exits
-        ]
-        incident_rows = [
-            (
-                *_keys(each.time, each.pid, [each.gpu], each.owner or Owner()),
-                _INCIDENT.dump_json(summary(each), exclude_none=True),
-                each.id,
-                zlib.compress(_INCIDENT.dump_json(each, exclude_none=True)),
-            )
-            for each in incidents
-        ]
-        with self._connection as transaction:
-            for table, rows in (("exits", exit_rows), ("incidents", incident_rows)):
-                if rows:
-                    places = ", ".join("?" * len(rows[0]))
-                    transaction.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({places})", rows)
-            self._prune(look_at_incidents=bool(incident_rows))
-            # This writes even when nothing is new, so that a disk that cannot take it is noticed.
-            transaction.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
+    def write(self, incidents: Collection[Incident], exits: Collection[Exit]) -> None:
+        """With nothing new it still moves the file's clock, so a disk that takes no writes is noticed."""
+        now = time.monotonic()
+        with self._db:
+            self._add_each(self._add_incident, incidents)
+            self._add_each(self._add_exit, exits)
+            retention.expire(self._db, now - self._expired_at)
+            if incidents:
+                retention.limit_incidents(self._db)
+            if exits:
+                retention.limit_exits(self._db)
+        self._expired_at = now
 
-    def _prune(self, look_at_incidents: bool) -> None:
-        execute = self._connection.execute
-        # Uptime, which no step of the wall clock moves, keeps one wrong date from emptying the file.
-        horizon = min(time.time(), _BOOTED_AT + time.clock_gettime(time.CLOCK_BOOTTIME)) - KEEP_SECONDS
-        for table in ("exits", "incidents"):
-            execute(f"DELETE FROM {table} WHERE time < ?", [horizon])
-        execute("DELETE FROM exits WHERE rowid <= (SELECT max(rowid) FROM exits) - ?", [MOST_EXITS])
-        # Whoever has the most loses their oldest, so nobody can push another's out.
-        for weight, most in (("count(*)", MOST_INCIDENTS), ("total(length(whole))", MOST_INCIDENT_BYTES)):
-            while look_at_incidents and self._value(f"SELECT {weight} FROM incidents") > most:
-                greediest = f"SELECT {_TENANT} FROM incidents GROUP BY 1 ORDER BY {weight} DESC LIMIT 1"
-                oldest = f"SELECT id FROM incidents WHERE {_TENANT} = ({greediest}) ORDER BY time LIMIT 1"
-                execute(f"DELETE FROM incidents WHERE id = ({oldest})")
+    def _add_each(self, add: Callable[[T], None], records: Iterable[T]) -> None:
+        for record in records:
+            try:
+                add(record)
+            except (ValueError, OverflowError) as error:  # No retry would help, and the others must not wait.
+                log.error("a record cannot be stored (%s), so here it is: %a", error, record)
+
+    def _add_incident(self, incident: Incident) -> None:
+        self._insert(
+            "incidents",
+            incident.pid,
+            incident.owner,
+            time=incident.time,
+            gpus=_listed([incident.gpu]),
+            uuids=_listed(uuids_of([incident])),
+            record=_INCIDENT.dump_json(summary(incident), exclude_none=True),
+            id=incident.id,
+            whole=zlib.compress(_INCIDENT.dump_json(incident, exclude_none=True)),
+        )
+        self._db.execute("DELETE FROM affected WHERE incident = ?", [incident.id])
+        for holder in affected(incident):
+            self._insert("affected", holder.pid, holder.owner, incident=incident.id)
+
+    def _add_exit(self, ended: Exit) -> None:
+        self._insert(
+            "exits",
+            ended.pid,
+            ended.owner,
+            time=ended.ended_at,
+            gpus=_listed(ended.gpus),
+            uuids=_listed(uuids_of(places_of(ended))),
+            record=_EXIT.dump_json(ended, exclude_none=True),
+        )
+
+    def _insert(self, table: str, pid: int | None, owner: Owner | None, **row: object) -> None:
+        row |= {"pid": pid} | {name: getattr(owner, name, None) for name in _OWNER_COLUMNS}
+        places = ", ".join("?" * len(row))
+        self._db.execute(f"REPLACE INTO {table} ({', '.join(row)}) VALUES ({places})", [*row.values()])
 
     def incident(self, incident_id: str) -> Incident | None:
-        row = self._connection.execute("SELECT whole FROM incidents WHERE id = ?", [incident_id]).fetchone()
-        return _INCIDENT.validate_json(zlib.decompress(row[0])) if row else None
+        """If its holders and timeline are damaged, its summary."""
+        for column, decode in (("whole", _decode_whole), ("record", _INCIDENT.validate_json)):
+            for found in self._read("incidents", column, decode, "id = ?", [incident_id], 1):
+                return found
+        return None
 
     def incidents(self, selection: Selection) -> list[Incident]:
-        return [_INCIDENT.validate_json(record) for record in self._select("incidents", selection)]
+        (where, values), (whose, owners) = _where_and_when(selection), _whose(selection)
+        where += f" AND ({whose} OR EXISTS (SELECT 1 FROM affected WHERE incident = id AND {whose}))"
+        values += 2 * owners
+        return self._read("incidents", "record", _INCIDENT.validate_json, where, values, selection.limit)
 
     def exits(self, selection: Selection) -> list[Exit]:
-        return [_EXIT.validate_json(record) for record in self._select("exits", selection)]
+        (where, values), (whose, owners) = _where_and_when(selection), _whose(selection)
+        where += f" AND {whose}"
+        return self._read("exits", "record", _EXIT.validate_json, where, values + owners, selection.limit)
 
-    def _select(self, table: str, selection: Selection) -> list[bytes]:
-        wanted = {
-            "time >= ?": selection.since,
-            "time <= ?": selection.until,
-            "pid = ?": selection.pid,
-            "instr(gpus, ?)": None if selection.gpu is None else _gpu_list([selection.gpu]),
-            **{
-                f"{name} = ?": getattr(selection.owner, name)
-                for name in _OWNER_COLUMNS
-                if name != "container_id"
-            },
-            "instr(container_id, ?) = 1": selection.owner.container_id,
-        }
-        terms = {term: value for term, value in wanted.items() if value is not None}
-        query = f"SELECT record FROM {table} WHERE {' AND '.join(terms) or 1} ORDER BY time DESC LIMIT ?"
-        return [record for (record,) in self._connection.execute(query, [*terms.values(), selection.limit])]
+    def _read(
+        self,
+        table: str,
+        column: str,
+        decode: Callable[[bytes], T],
+        where: str,
+        values: list[object],
+        most: int,
+    ) -> list[T]:
+        """The newest that are not damaged."""
+
+        def sound(rows: sqlite3.Cursor) -> Iterator[T]:
+            for rowid, stored in rows:
+                try:
+                    yield decode(stored)
+                except (ValidationError, zlib.error):
+                    if (table, rowid) not in self._damaged:
+                        self._damaged.add((table, rowid))
+                        log.warning("%s: row %d of the %s is damaged", self._path, rowid, table)
+
+        query = f"SELECT rowid, CAST({column} AS BLOB) FROM {table} WHERE {where} ORDER BY time DESC"
+        with contextlib.closing(self._db.execute(query, values)) as rows:
+            return list(islice(sound(rows), most))
 
 
-def _gpu_list(gpus: Iterable[int | None]) -> str:
-    return "".join(f"[{gpu}]" for gpu in gpus)
+def _decode_whole(stored: bytes) -> Incident:
+    return _INCIDENT.validate_json(zlib.decompress(stored))
 
 
-def _keys(when: float, pid: int | None, gpus: Iterable[int | None], owner: Owner) -> tuple[object, ...]:
-    return when, pid, _gpu_list(gpus), *astuple(owner)
+def _listed(names: Iterable[object]) -> str:
+    """A set in one column, in which `instr` finds a whole member: "[0][12]"."""
+    return "".join(f"[{name}]" for name in names)
+
+
+def _all_of(terms: dict[str, object]) -> tuple[str, list[object]]:
+    """A condition and its values, from the terms that have one."""
+    given = {term: value for term, value in terms.items() if value is not None}
+    return " AND ".join(given) or "1", [*given.values()]
+
+
+def _where_and_when(selection: Selection) -> tuple[str, list[object]]:
+    index = None if selection.gpu is None else _listed([selection.gpu])
+    where, values = _all_of(
+        {"time >= ?": selection.since, "time <= ?": selection.until, "instr(gpus, ?)": index}
+    )
+    if selection.uuids:
+        where += f" AND ({' OR '.join('instr(uuids, ?)' for _ in selection.uuids)})"
+        values += (_listed([uuid]) for uuid in selection.uuids)
+    return where, values
+
+
+def _whose(selection: Selection) -> tuple[str, list[object]]:
+    terms = {f"{name} = ?": getattr(selection.owner, name) for name in _OWNER_COLUMNS}
+    terms["instr(container_id, ?) = 1"] = terms.pop("container_id = ?") or None
+    return _all_of(terms | {"pid = ?": selection.pid})

@@ -5,19 +5,20 @@ be written, the latest records wait in memory, are shown from there, and are wri
 """
 
 import asyncio
+import contextlib
 import logging
+import os
 import sqlite3
 import time
-import zlib
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import ValidationError
-
 from gpumemd.daemon.storage.database import FILE_NAME, Database, summary
+from gpumemd.daemon.storage.lock import lock_directory
+from gpumemd.errors import GpumemdError
 from gpumemd.model import Exit, Incident
 from gpumemd.selection import Selection
 
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_FAULTS = (sqlite3.Error, OSError, zlib.error, ValidationError)
+_EXPECTED_FAULTS = (sqlite3.Error, OSError, GpumemdError)
 _MOST_UNSAVED_INCIDENTS = 200
 _MOST_UNSAVED_EXITS = 5000
 _RETRY_SECONDS = 10.0
@@ -33,35 +34,56 @@ _PRUNE_SECONDS = 3600.0
 
 
 class Store:
+    """Raises `GpumemdError` if another daemon has the directory. Any other trouble only lowers `up`."""
+
     def __init__(self, directory: Path) -> None:
         self.up = True
         self._directory = directory
         self._thread = ThreadPoolExecutor(1, "store")
         self._database: Database | None = None
         self._unsaved_incidents: dict[str, Incident] = {}
-        self._unsaved_exits: deque[Exit] = deque(maxlen=_MOST_UNSAVED_EXITS)
+        self._unsaved_exits: deque[Exit] = deque()
         self._next_write = 0.0
+        self._has_overflowed = False
+        self._lock: int | None = None
+        self._take_lock()
+
+    def _take_lock(self) -> None:
+        if self._lock is None:
+            with contextlib.suppress(OSError):  # The write that follows fails too, and says why.
+                self._lock = lock_directory(self._directory)
 
     def save(self, incidents: list[Incident], exits: list[Exit]) -> None:
         """Returns at once. Called with nothing, it retries or prunes when that is due."""
         if incidents or exits or time.monotonic() >= self._next_write:
-            self._thread.submit(self._save, incidents, exits)
+            self._thread.submit(self._save, [*incidents], [*exits]).add_done_callback(_log_failure)
 
     def _save(self, incidents: list[Incident], exits: list[Exit]) -> None:
         self._unsaved_incidents.update((incident.id, incident) for incident in incidents)
         self._unsaved_exits.extend(exits)
         if self.up or time.monotonic() >= self._next_write:
             self._write()
-        while len(self._unsaved_incidents) > _MOST_UNSAVED_INCIDENTS:
-            del self._unsaved_incidents[next(iter(self._unsaved_incidents))]
+        self._limit_unsaved()
+
+    def _limit_unsaved(self) -> None:
+        incidents, exits = self._unsaved_incidents, self._unsaved_exits
+        overflows = len(incidents) > _MOST_UNSAVED_INCIDENTS or len(exits) > _MOST_UNSAVED_EXITS
+        if overflows and not self._has_overflowed:
+            self._has_overflowed = True
+            log.warning("the store is still down, and the oldest records in memory are being dropped")
+        while len(incidents) > _MOST_UNSAVED_INCIDENTS:
+            del incidents[next(iter(incidents))]
+        while len(exits) > _MOST_UNSAVED_EXITS:
+            exits.popleft()
 
     def _write(self) -> None:
         try:
             if not self.up:  # The file may have been mended or replaced.
                 self._disconnect()
+            self._take_lock()
             self._database = self._database or Database(self._directory)
             self._database.write(self._unsaved_incidents.values(), self._unsaved_exits)
-        except _FAULTS as error:
+        except Exception as error:
             self._fail(error)
             return
         if not self.up:
@@ -69,11 +91,17 @@ class Store:
         self.up, self._next_write = True, time.monotonic() + _PRUNE_SECONDS
         self._unsaved_incidents.clear()
         self._unsaved_exits.clear()
+        self._has_overflowed = False
 
     def _fail(self, error: Exception) -> None:
         if self.up:
             cause = str(error).partition("\n")[0]
-            log.warning("incidents and exits stay in memory only: %s: %s", self._directory / FILE_NAME, cause)
+            log.warning(
+                "incidents and exits stay in memory only: %s: %s",
+                self._directory / FILE_NAME,
+                cause,
+                exc_info=None if isinstance(error, _EXPECTED_FAULTS) else error,
+            )
         self.up, self._next_write = False, time.monotonic() + _RETRY_SECONDS
 
     def _disconnect(self) -> None:
@@ -84,7 +112,7 @@ class Store:
     def _query(self, query: Callable[[Database], T]) -> T | None:
         try:
             return query(self._database) if self._database else None
-        except _FAULTS as error:
+        except Exception as error:
             self._fail(error)
             return None
 
@@ -92,8 +120,17 @@ class Store:
         return await asyncio.wrap_future(self._thread.submit(work))
 
     async def close(self) -> None:
-        await self._in_order(self._disconnect)
+        await self._in_order(self._finish)
         self._thread.shutdown()
+
+    def _finish(self) -> None:
+        if self._unsaved_incidents or self._unsaved_exits:
+            self._write()
+        if lost := len(self._unsaved_incidents) + len(self._unsaved_exits):
+            log.warning("the store is still down; records that are lost with this stop: %d", lost)
+        self._disconnect()
+        if self._lock is not None:
+            os.close(self._lock)
 
     async def incident(self, incident_id: str) -> Incident | None:
         def read() -> Incident | None:
@@ -109,7 +146,7 @@ class Store:
         def read() -> list[Incident]:
             found = {each.id: each for each in self._query(lambda db: db.incidents(selection)) or ()}
             for each in self._unsaved_incidents.values():
-                if selection.covers(each.time) and selection.matches([each.gpu], each.pid, each.owner):
+                if selection.wants_incident(each):
                     found[each.id] = summary(each)
             return sorted(found.values(), key=lambda each: -each.time)[: selection.limit]
 
@@ -120,9 +157,12 @@ class Store:
 
         def read() -> list[Exit]:
             found = self._query(lambda db: db.exits(selection)) or []
-            for each in self._unsaved_exits:
-                if selection.covers(each.ended_at) and selection.matches(each.gpus, each.pid, each.owner):
-                    found.append(each)
+            found += filter(selection.wants_exit, self._unsaved_exits)
             return sorted(found, key=lambda each: -each.ended_at)[: selection.limit]
 
         return await self._in_order(read)
+
+
+def _log_failure(work: Future[None]) -> None:
+    if error := work.exception():
+        log.error("the store's thread failed", exc_info=error)
