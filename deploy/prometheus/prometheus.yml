@@ -6,6 +6,12 @@ global:
 rule_files:
   - ../chart/rules/alerts.yml
   # - ../chart/rules/dcgm.yml
+  # - ../chart/rules/allocation.yml
+
+# With ../alertmanager/alertmanager.yml, an alert reaches the owner of its workload.
+# alerting:
+#   alertmanagers:
+#     - static_configs: [{targets: ["127.0.0.1:9093"]}]
 
 scrape_configs:
   - job_name: gpumemd

@@ -13,7 +13,7 @@ def test_promtool_accepts_the_configuration():
     assert "SUCCESS" in run("promtool", "check", "config", DEPLOY / "prometheus" / "prometheus.yml")
 
 
-@pytest.mark.parametrize("name", ["firing.yml", "quiet.yml", "dcgm.yml"])
+@pytest.mark.parametrize("name", ["firing.yml", "quiet.yml", "dcgm.yml", "allocation.yml"])
 def test_the_cases_pass(name):
     assert "SUCCESS" in run("promtool", "test", "rules", CASES / name)
 

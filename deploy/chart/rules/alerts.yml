@@ -1,8 +1,9 @@
-# These rest on gpu_* and workload_* series only, so they also work with `--max-pids 0`.
+# These rest on gpu_*, mig_* and workload_* series only, so they also work with `--max-pids 0`.
 # A server that preallocates its pool is nearly full and mostly cached by design, and must fire none of them.
 groups:
   - name: gpumemd-memory
     rules:
+      # On GH200 and GB200, page cache counts as used. No process holds it, so there the unattributed bytes are left out.
       # The jump of a server's start leaves the 5 minute range long before `for` is over.
       - alert: GpuMemoryNearlyFull
         expr: |
@@ -11,6 +12,11 @@ groups:
           and
           max_over_time(gpumemd_gpu_memory_peak_bytes[5m]) - min_over_time(gpumemd_gpu_memory_used_bytes[5m])
             > 0.01 * gpumemd_gpu_memory_capacity_bytes
+          unless (
+            (max_over_time(gpumemd_gpu_memory_peak_bytes[5m]) - min_over_time(gpumemd_gpu_memory_unattributed_bytes[5m]))
+              / (gpumemd_gpu_memory_used_bytes + gpumemd_gpu_memory_free_bytes) <= 0.95
+              and on (instance, uuid) gpumemd_gpu_info{name=~".*G[HB][0-9]00.*"}
+          )
         for: 15m
         labels:
           severity: warning
@@ -23,11 +29,44 @@ groups:
         expr: |
           predict_linear(gpumemd_gpu_memory_used_bytes[15m], 2 * 3600)
             > gpumemd_gpu_memory_used_bytes + gpumemd_gpu_memory_free_bytes
+          unless (
+            predict_linear(gpumemd_gpu_memory_used_bytes[15m], 2 * 3600)
+              - predict_linear(gpumemd_gpu_memory_unattributed_bytes[15m], 2 * 3600)
+              <= gpumemd_gpu_memory_used_bytes + gpumemd_gpu_memory_free_bytes
+              and on (instance, uuid) gpumemd_gpu_info{name=~".*G[HB][0-9]00.*"}
+          )
         for: 30m
         labels:
           severity: warning
         annotations:
           summary: GPU {{ $labels.gpu }} of {{ $labels.instance }} is on course to be full within two hours.
+          description: Find the workload that grows on the node dashboard, and checkpoint or restart it before it fails.
+
+      # The same two for a MIG instance, which has no peak series and is full at its own size.
+      - alert: GpuMigMemoryNearlyFull
+        expr: |
+          max_over_time(gpumemd_mig_memory_used_bytes[5m]) / gpumemd_mig_memory_capacity_bytes > 0.95
+          and
+          max_over_time(gpumemd_mig_memory_used_bytes[5m]) - min_over_time(gpumemd_mig_memory_used_bytes[5m])
+            > 0.01 * gpumemd_mig_memory_capacity_bytes
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.mig_uuid }} on GPU {{ $labels.gpu }} of {{ $labels.instance }}
+            keeps peaking at {{ $value | humanizePercentage }} of its memory.
+          description: Find its workload on the node dashboard, and lower its batch size or give it a larger instance.
+
+      - alert: GpuMigMemoryFillingUp
+        expr: predict_linear(gpumemd_mig_memory_used_bytes[15m], 2 * 3600) > gpumemd_mig_memory_capacity_bytes
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.mig_uuid }} on GPU {{ $labels.gpu }} of {{ $labels.instance }}
+            is on course to be full within two hours.
           description: Find the workload that grows on the node dashboard, and checkpoint or restart it before it fails.
 
       - alert: GpuOutOfMemory
@@ -96,6 +135,31 @@ groups:
         annotations:
           summary: GPU {{ $labels.gpu }} of {{ $labels.instance }} raised an Xid error.
           description: Run `gpumemd incidents` there for the code, which tells a job's fault from the hardware's.
+
+      # The count is the driver's, and only a reset or a reload clears it. So an error while nobody watched fires too.
+      - alert: GpuUncorrectedEccErrors
+        expr: gpumemd_gpu_ecc_errors_total{kind="uncorrected"} > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: GPU {{ $labels.gpu }} of {{ $labels.instance }} has had memory errors that ECC could not correct ({{ $value }}).
+          description: Drain the node and reset the GPU. If they come back, have it replaced.
+
+      - alert: GpuRowRemapFailed
+        expr: gpumemd_gpu_row_remap_failed == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: GPU {{ $labels.gpu }} of {{ $labels.instance }} could not replace a faulty row of its memory.
+          description: A reset does not mend this. Drain the node and have the GPU replaced.
+
+      - alert: GpuRowRemapPending
+        expr: gpumemd_gpu_row_remap_pending == 1 unless gpumemd_gpu_row_remap_failed == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: GPU {{ $labels.gpu }} of {{ $labels.instance }} waits for a reset to replace a faulty row of its memory.
+          description: Let its jobs end, stop gpumemd, and reset the GPU or reboot.
 
       # It asks whether the timestamp moves, not how old it is, so a node's wrong clock does not fire it.
       - alert: GpumemdSamplesStale

@@ -163,3 +163,83 @@ tests:
             exp_annotations:
               summary: gpumemd on a cannot be scraped.
               description: See the error on Prometheus's targets page, and check that the daemon runs and listens there.
+
+  - name: of three MIG instances, one swings near its size, one leaks and one is full but level
+    interval: 1m
+    input_series:
+      - {series: 'gpumemd_mig_memory_capacity_bytes{instance="a", gpu="0", mig_uuid="MIG-swings"}', values: 10e9+0x40}
+      - series: 'gpumemd_mig_memory_used_bytes{instance="a", gpu="0", mig_uuid="MIG-swings"}'
+        values: 9.8e9 9e9 9e9 9.8e9 9e9 9e9 9.8e9 9e9 9e9 9.8e9 9e9 9e9 9.8e9 9e9 9e9 9.8e9 9e9+0x24
+      - {series: 'gpumemd_mig_memory_capacity_bytes{instance="a", gpu="0", mig_uuid="MIG-leaks"}', values: 10e9+0x40}
+      - {series: 'gpumemd_mig_memory_used_bytes{instance="a", gpu="0", mig_uuid="MIG-leaks"}', values: 1e9+1e8x40}
+      - {series: 'gpumemd_mig_memory_capacity_bytes{instance="a", gpu="0", mig_uuid="MIG-level"}', values: 10e9+0x40}
+      - {series: 'gpumemd_mig_memory_used_bytes{instance="a", gpu="0", mig_uuid="MIG-level"}', values: 0 9.9e9+0x39}
+    alert_rule_test:
+      - {alertname: GpuMigMemoryNearlyFull, eval_time: 15m}
+      - alertname: GpuMigMemoryNearlyFull
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, gpu: "0", mig_uuid: MIG-swings}
+            exp_annotations:
+              summary: MIG-swings on GPU 0 of a keeps peaking at 98% of its memory.
+              description: Find its workload on the node dashboard, and lower its batch size or give it a larger instance.
+      - {alertname: GpuMigMemoryFillingUp, eval_time: 30m}
+      - alertname: GpuMigMemoryFillingUp
+        eval_time: 32m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, gpu: "0", mig_uuid: MIG-leaks}
+            exp_annotations:
+              summary: MIG-leaks on GPU 0 of a is on course to be full within two hours.
+              description: Find the workload that grows on the node dashboard, and checkpoint or restart it before it fails.
+
+  - name: memory errors come while the daemon restarts, and a reset mends GPU 0 but not GPU 1
+    interval: 1m
+    input_series:
+      - {series: 'gpumemd_gpu_ecc_errors_total{instance="a", gpu="0", kind="corrected"}', values: 0+5x20}
+      - {series: 'gpumemd_gpu_ecc_errors_total{instance="a", gpu="0", kind="uncorrected"}', values: 0 stale _ 2+0x9 0+0x7}
+      - {series: 'gpumemd_gpu_row_remap_pending{instance="a", gpu="0"}', values: 0 stale _ 1+0x9 0+0x7}
+      - {series: 'gpumemd_gpu_row_remap_failed{instance="a", gpu="0"}', values: 0+0x20}
+      - {series: 'gpumemd_gpu_row_remap_pending{instance="a", gpu="1"}', values: 0 stale _ 1+0x17}
+      - {series: 'gpumemd_gpu_row_remap_failed{instance="a", gpu="1"}', values: 0 stale _ 1+0x17}
+    alert_rule_test:
+      - {alertname: GpuUncorrectedEccErrors, eval_time: 0m}
+      - alertname: GpuUncorrectedEccErrors
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, gpu: "0", kind: uncorrected}
+            exp_annotations:
+              summary: GPU 0 of a has had memory errors that ECC could not correct (2).
+              description: Drain the node and reset the GPU. If they come back, have it replaced.
+      - {alertname: GpuUncorrectedEccErrors, eval_time: 15m}
+      - alertname: GpuRowRemapPending
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, gpu: "0"}
+            exp_annotations:
+              summary: GPU 0 of a waits for a reset to replace a faulty row of its memory.
+              description: Let its jobs end, stop gpumemd, and reset the GPU or reboot.
+      - {alertname: GpuRowRemapPending, eval_time: 15m}
+      - {alertname: GpuRowRemapFailed, eval_time: 0m}
+      - alertname: GpuRowRemapFailed
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, gpu: "1"}
+            exp_annotations:
+              summary: GPU 1 of a could not replace a faulty row of its memory.
+              description: A reset does not mend this. Drain the node and have the GPU replaced.
+
+  - name: on a GH200 a job's own leak still counts, beside 10 GB of page cache
+    interval: 1m
+    input_series:
+      - {series: 'gpumemd_gpu_info{instance="a", gpu="0", uuid="GPU-a", name="NVIDIA GH200 480GB"}', values: 1+0x40}
+      - {series: 'gpumemd_gpu_memory_used_bytes{instance="a", gpu="0", uuid="GPU-a"}', values: 20e9+1e9x40}
+      - {series: 'gpumemd_gpu_memory_free_bytes{instance="a", gpu="0", uuid="GPU-a"}', values: 60e9-1e9x40}
+      - {series: 'gpumemd_gpu_memory_unattributed_bytes{instance="a", gpu="0", uuid="GPU-a"}', values: 10e9+0x40}
+    alert_rule_test:
+      - alertname: GpuMemoryFillingUp
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, gpu: "0", uuid: GPU-a}
+            exp_annotations:
+              summary: GPU 0 of a is on course to be full within two hours.
+              description: Find the workload that grows on the node dashboard, and checkpoint or restart it before it fails.

@@ -40,3 +40,14 @@ tests:
       - {series: 'gpumemd_oom_events_total{gpu="0"}', values: 3+0x59 _ _ 0+0x178}
       - {series: 'gpumemd_xid_events_total{gpu="0"}', values: 1+0x59 _ _ 0+0x178}
     promql_expr_test: *nothing_ever_fired
+
+  - name: page cache fills a GB200, beside a job of 10 GB
+    interval: 1m
+    input_series:
+      - *capacity
+      - {series: 'gpumemd_gpu_info{gpu="0", name="NVIDIA GB200"}', values: 1+0x240}
+      - {series: 'gpumemd_gpu_memory_used_bytes{gpu="0"}', values: 10e9+1e9x68 78e9+0x171}
+      - {series: 'gpumemd_gpu_memory_peak_bytes{gpu="0"}', values: 10e9+1e9x68 79.5e9+0x171}
+      - {series: 'gpumemd_gpu_memory_free_bytes{gpu="0"}', values: 70e9-1e9x68 2e9+0x171}
+      - {series: 'gpumemd_gpu_memory_unattributed_bytes{gpu="0"}', values: 0+1e9x68 68e9+0x171}
+    promql_expr_test: *nothing_ever_fired
