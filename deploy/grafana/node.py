@@ -2,7 +2,6 @@
 
 from grafana_foundation_sdk.builders import table, timeseries
 from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
-from grafana_foundation_sdk.models.dashboard import VariableOption
 
 from deploy.grafana import panels
 from deploy.grafana.parts import (
@@ -12,6 +11,7 @@ from deploy.grafana.parts import (
     RATIO,
     Column,
     board,
+    choice,
     figure,
     graph,
     in_words,
@@ -43,18 +43,21 @@ def _workloads() -> list[timeseries.Panel]:
     def each(series: str) -> dict[str, str]:
         return {"{{workload}} on " + _GPU: by_workload(series, "gpu")}
 
-    peak = gpus.highest("workload_gpu_memory_peak_bytes")
+    owners = gpus.owners
+    peak = owners.highest("workload_gpu_memory_peak_bytes")
     return [
-        stacked(graph("Held", panels.WORKLOAD, BYTES, each(gpus("workload_gpu_memory_bytes")))),
+        stacked(graph("Held", panels.WORKLOAD, BYTES, each(owners("workload_gpu_memory_bytes")))),
         graph("Workload peak", "It outlasts the workload by one peak window.", BYTES, each(peak)),
-        stacked(graph("Held while idle", "No kernel was seen for 15 minutes.", BYTES, each(gpus.held_idle))),
-        stacked(graph("Cached", "Held by the workload's pools but not live.", BYTES, each(gpus.cached))),
+        stacked(
+            graph("Held while idle", "No kernel was seen for 15 minutes.", BYTES, each(owners.held_idle))
+        ),
+        stacked(graph("Cached", "Held by the workload's pools but not live.", BYTES, each(owners.cached))),
     ]
 
 
 def _processes() -> list[table.Panel | timeseries.Panel]:
     def named(metric: str) -> str:
-        info = by_workload(node("process_info"), "pid", "name")
+        info = by_workload(node.owners("process_info"), "pid", "name")
         return f"sum by (gpu, pid) ({gpus(metric)}) * on (pid) group_left (name, workload) {info}"
 
     columns = [
@@ -71,13 +74,14 @@ def _processes() -> list[table.Panel | timeseries.Panel]:
     ]
 
 
-def _health() -> list[timeseries.Panel]:
+def _health() -> list[table.Panel | timeseries.Panel]:
     def sensor(title: str, description: str, unit: str, metric: str) -> timeseries.Panel:
         return graph(title, description, unit, {_GPU: gpus(metric)}, width=8)
 
     host = {"Available": node("host_memory_available_bytes"), "Capacity": node("host_memory_capacity_bytes")}
     gap = {"Longest gap": node.highest("watcher_longest_gap_seconds")}
     return [
+        panels.hardware("Hardware", "A figure that the driver does not give is blank.", gpus),
         sensor("Utilization", "The share of time in which a kernel ran.", RATIO, "gpu_utilization_ratio"),
         sensor("Temperature", "Of the die.", "celsius", "gpu_temperature_celsius"),
         sensor("Power", "What the board draws.", "watt", "gpu_power_watts"),
@@ -88,13 +92,14 @@ def _health() -> list[timeseries.Panel]:
 
 
 def build() -> Dashboard:
-    gpu = variable("gpu", "GPU", node("gpu_up")).multi(True).include_all(True)
     page = (
         board("gpumemd / Node", NODE_UID, "Where the GPU memory of one node goes.")
         .with_variable(variable("instance", "Node", 'gpumemd_nvml_up{job="$job"}'))
-        # `.*` also matches pools with no `gpu` label: host pools, and all that a sidecar without NVML has.
-        .with_variable(gpu.all_value(".*").current(VariableOption(True, "All", "$__all")))
+        # "All" has the pools with no `gpu` label: host pools, and all that a sidecar without NVML has.
+        .with_variable(choice("gpu", "GPU", node("gpu_up")))
     )
+    for owner_filter in panels.owner_filters(node):
+        page.with_variable(owner_filter)
     driver = figure("NVML", "Whether the driver can be read.", f"1 - {node('nvml_up')}", COUNT, alarm="red")
     for panel in (
         panels.origin(node),

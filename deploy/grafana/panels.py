@@ -1,11 +1,28 @@
 """The panels that both dashboards have."""
 
-from grafana_foundation_sdk.builders import stat, timeseries
+from grafana_foundation_sdk.builders import dashboard, stat, table, timeseries
 
-from deploy.grafana.parts import BYTES, COUNT, figure, graph, in_words, paint, stacked
+from deploy.grafana.parts import (
+    BYTES,
+    COUNT,
+    YES_NO,
+    Column,
+    choice,
+    figure,
+    graph,
+    in_words,
+    listing,
+    paint,
+    stacked,
+)
 from deploy.grafana.queries import Scope
 
 WORKLOAD = "A workload is a pod's container, else a Slurm job, else a container, else a user."
+
+
+def owner_filters(nodes: Scope) -> list[dashboard.QueryVariable]:
+    held = nodes("workload_gpu_memory_bytes")
+    return [choice("namespace", "Namespace", held), choice("user", "User", held)]
 
 
 def origin(nodes: Scope) -> stat.Panel:
@@ -16,18 +33,18 @@ def origin(nodes: Scope) -> stat.Panel:
 
 def headlines(gpus: Scope) -> list[stat.Panel]:
     return [
-        figure("Used", "As nvidia-smi shows it.", f"sum({gpus('gpu_memory_used_bytes')})", BYTES),
-        figure("Free", "What can still be allocated.", f"sum({gpus('gpu_memory_free_bytes')})", BYTES),
+        figure("Used", "As nvidia-smi shows it.", f"sum({gpus.used})", BYTES),
+        figure("Free", "What can still be allocated.", f"sum({gpus.free})", BYTES),
         figure(
             "Reclaimable cache",
             "Held by pools but not live. Only jobs with the agent report it.",
-            f"sum({gpus.cached})",
+            f"sum({gpus.owners.cached})",
             BYTES,
         ).no_value("No pools"),
         figure(
             "Held idle",
             "Held by workloads that were not seen to run a kernel in the last 15 minutes.",
-            f"sum({gpus.held_idle})",
+            f"sum({gpus.owners.held_idle})",
             BYTES,
         ).no_value("None seen"),
         figure(
@@ -48,7 +65,7 @@ def ledger(title: str, gpus: Scope) -> timeseries.Panel:
         ("Outside pools", gpus.outside_pools, "purple"),
         ("Live in pools", gpus.live, "blue"),
         ("Cached in pools", gpus.cached, "yellow"),
-        ("Free", gpus("gpu_memory_free_bytes"), "#73bf6940"),
+        ("Free", gpus.free, "#73bf6940"),
     ]
     description = "The layers add up to the capacity. All memory of a job without the agent is outside pools."
     panel = stacked(graph(title, description, BYTES, {name: f"sum({query})" for name, query, _ in layers}))
@@ -65,3 +82,30 @@ def faults(gpus: Scope, width: int) -> timeseries.Panel:
     }
     description = "An event shows for a few points. `gpumemd incidents` on the node explains each one."
     return graph("Faults", description, COUNT, counts, width).decimals(0).axis_soft_max(1)
+
+
+def hardware(title: str, description: str, gpus: Scope, only_faulty: bool = False) -> table.Panel:
+    def each(series: str) -> str:
+        return f"sum by (instance, gpu) ({series})"
+
+    def ecc(kind: str) -> str:
+        return each(Scope(f'{gpus.selector}, kind="{kind}"')("gpu_ecc_errors_total"))
+
+    signs = [
+        Column("Uncorrected ECC errors", ecc("uncorrected"), COUNT),
+        Column("Remap failed", each(gpus("gpu_row_remap_failed")), YES_NO),
+        Column("Remap pending", each(gpus("gpu_row_remap_pending")), YES_NO),
+        Column("Down", each(f"1 - {gpus('gpu_up')}"), YES_NO),
+        Column("Xid errors", each(gpus.events("xid_events_total", "$__range")), COUNT),
+    ]
+    columns = [
+        *signs,
+        Column("Corrected ECC errors", ecc("corrected"), COUNT),
+        Column("Remapped rows", each(gpus("gpu_remapped_rows")), COUNT),
+        Column("Temperature", each(gpus("gpu_temperature_celsius")), "celsius"),
+    ]
+    if only_faulty:
+        faulty = " or ".join(f"{sign.query} > 0" for sign in signs)
+        columns = [column._replace(query=f"{column.query} and ({faulty})") for column in columns]
+    counted = "Xid errors are those of the time range, and ECC errors those since the driver loaded."
+    return listing(title, f"{description} {counted}", columns, width=24)

@@ -13,11 +13,14 @@ from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 Panel = TypeVar("Panel", stat.Panel, table.Panel, timeseries.Panel)
 
 BYTES, RATIO, COUNT = "bytes", "percentunit", "none"
+YES_NO = "bool_yes_no"
 NODE_UID = "gpumemd-node"
 
 _DATASOURCE = options.DataSourceRef("prometheus", "${datasource}")
 _LABEL_TITLES = {
     "workload": "Workload",
+    "namespace": "Namespace",
+    "pod": "Pod",
     "name": "Process",
     "pid": "PID",
     "instance": "Node",
@@ -59,6 +62,12 @@ def variable(label: str, title: str, series: str) -> dashboard.QueryVariable:
         .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(model.VariableSort.NATURAL_ASC)
     )
+
+
+def choice(label: str, title: str, series: str) -> dashboard.QueryVariable:
+    """Any number of values. "All" also takes in the series that lack the label."""
+    everything = model.VariableOption(True, "All", "$__all")
+    return variable(label, title, series).multi(True).include_all(True).all_value(".*").current(everything)
 
 
 def _described(panel: Panel, title: str, description: str, width: int, height: int) -> Panel:

@@ -3,10 +3,10 @@
 _OWNER_LABELS = '"namespace", "pod", "container", "slurm_job", "user", "container_id"'
 
 
-def by_workload(series: str, *labels: str) -> str:
-    """Sums by `workload`, which joins whichever labels the owner has, and by `labels`."""
+def by_workload(series: str, *labels: str, combine: str = "sum") -> str:
+    """Combines by `workload`, which joins whichever labels the owner has, and by `labels`."""
     named = f'label_join({series}, "workload", " ", {_OWNER_LABELS})'
-    return f"sum by ({', '.join((*labels, 'workload'))}) ({named})"
+    return f"{combine} by ({', '.join((*labels, 'workload'))}) ({named})"
 
 
 class Scope:
@@ -24,6 +24,37 @@ class Scope:
 
     def events(self, metric: str, over: str = "$__rate_interval") -> str:
         return f"round(increase({self(metric)}[{over}]))"
+
+    @property
+    def owners(self) -> "Scope":
+        """For series with an owner's labels: only those of the chosen namespaces and users."""
+        return Scope(f'{self.selector}, namespace=~"$namespace", user=~"$user"')
+
+    def _or_instances(self, metric: str, of_instances: str) -> str:
+        """Under MIG an unprivileged daemon cannot read the whole GPU, so its instances stand for it."""
+        return f"({self(metric)} or sum without (mig_uuid) ({of_instances}))"
+
+    @property
+    def used(self) -> str:
+        return self._or_instances("gpu_memory_used_bytes", self("mig_memory_used_bytes"))
+
+    @property
+    def _free_in_instances(self) -> str:
+        return f"{self('mig_memory_capacity_bytes')} - {self('mig_memory_used_bytes')}"
+
+    @property
+    def free(self) -> str:
+        return self._or_instances("gpu_memory_free_bytes", self._free_in_instances)
+
+    @property
+    def free_in_one_piece(self) -> str:
+        return f"({self._free_in_instances} or ignoring (mig_uuid) {self('gpu_memory_free_bytes')})"
+
+    def recent_peak(self, *labels: str) -> str:
+        """The most that a workload is known to have held at once. Peaks of its GPUs must not be added."""
+        on_one_gpu = by_workload(self("workload_gpu_memory_peak_bytes"), *labels, combine="max")
+        together = f"max_over_time({by_workload(self('workload_gpu_memory_bytes'), *labels)}[2m:15s])"
+        return f"({on_one_gpu} > {together} or {together} or {on_one_gpu})"
 
     @property
     def _pools(self) -> str:
@@ -51,4 +82,5 @@ class Scope:
     @property
     def peak_share(self) -> str:
         usable = f"({self('gpu_memory_used_bytes')} + {self('gpu_memory_free_bytes')})"
-        return f"{self.highest('gpu_memory_peak_bytes')} / {usable}"
+        instances = f"{self.highest('mig_memory_used_bytes')} / {self('mig_memory_capacity_bytes')}"
+        return f"({instances} or ignoring (mig_uuid) {self.highest('gpu_memory_peak_bytes')} / {usable})"

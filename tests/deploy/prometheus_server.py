@@ -10,9 +10,9 @@ ADDRESS = "127.0.0.1:9090"
 
 
 @contextlib.contextmanager
-def prometheus(config, directory):
+def prometheus(config, directory, *more_flags):
     flags = (f"--config.file={config}", f"--storage.tsdb.path={directory}", f"--web.listen-address={ADDRESS}")
-    with running("prometheus", *flags):
+    with running("prometheus", *flags, *more_flags):
         wait_for(lambda: status(f"http://{ADDRESS}/-/ready") == 200)
         yield
 

@@ -3,32 +3,21 @@
 import json
 import math
 import re
-import string
 import sys
 import time
 
 import pytest
 from deploy_tools import CHART, DAEMON_ADDRESS, DEPLOY, ROOT, load, private_network, run
+from panel_queries import DASHBOARDS, PANELS, filled_in
 from prometheus_server import api, prometheus, query
 
 from harness import Daemon, wait_for
 
 pytestmark = pytest.mark.timeout(300)
 
-DASHBOARDS = {path.stem: json.loads(path.read_text()) for path in sorted((CHART / "dashboards").iterdir())}
-PANELS = {
-    f"{name}/{panel['title']}": panel
-    for name, dashboard in DASHBOARDS.items()
-    for panel in dashboard["panels"]
-    if panel["type"] != "row"
-}
-VARIABLES = {
-    "job": "gpumemd",
-    "instance": DAEMON_ADDRESS,
-    "gpu": ".*",
-    "__range": "1h",
-    "__rate_interval": "1m",
-}
+# The demo has nothing to list in these. test_dashboard_values.py does.
+EMPTY_IN_THE_DEMO = {"fleet/Faulty GPUs", "fleet/Allocated and unused GPUs"}
+FILLED = {name: panel for name, panel in PANELS.items() if name not in EMPTY_IN_THE_DEMO}
 
 
 @pytest.fixture(scope="module")
@@ -44,15 +33,11 @@ def demo(tmp_path_factory):
             daemon.stop()
 
 
-def filled_in(text, **variables):
-    return string.Template(text).substitute(VARIABLES | variables)
-
-
 def value(expression, at, **variables):
     return sum(float(series["value"][1]) for series in query(filled_in(expression, **variables), time=at))
 
 
-@pytest.mark.parametrize("panel", PANELS.values(), ids=PANELS)
+@pytest.mark.parametrize("panel", FILLED.values(), ids=FILLED)
 def test_every_query_returns_data(demo, panel):
     now = math.ceil(time.time())
     assert panel["targets"]
@@ -71,6 +56,12 @@ def test_every_query_returns_data(demo, panel):
 @pytest.mark.parametrize("dashboard", DASHBOARDS.values(), ids=DASHBOARDS)
 def test_every_variable_offers_the_demos_values(demo, dashboard):
     expected = {"job": ["gpumemd"], "instance": [DAEMON_ADDRESS], "gpu": ["0", "1", "2", "3"]}
+    for label in ("namespace", "user"):
+        held = query(
+            f'count by ({label}) (max_over_time(gpumemd_workload_gpu_memory_bytes{{{label}!=""}}[1h]))'
+        )
+        expected[label] = sorted(series["metric"][label] for series in held)
+        assert expected[label]
     for variable in dashboard["templating"]["list"][1:]:  # The first is the data source.
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
         assert api(f"label/{label}/values", **{"match[]": filled_in(series)}) == expected[variable["name"]]
@@ -101,12 +92,13 @@ def test_the_demo_is_marked_as_simulated(demo, name):
     assert panel["fieldConfig"]["defaults"]["mappings"][0]["options"][f"{shown:g}"]["text"] == "SIMULATED"
 
 
-@pytest.mark.parametrize("name", ["alerts.yml", "dcgm.yml"])
+@pytest.mark.parametrize("name", ["alerts.yml", "allocation.yml", "dcgm.yml"])
 def test_the_rules_read_only_series_that_the_daemon_has(demo, name):
     rules = [rule for group in load(CHART / "rules" / name)["groups"] for rule in group["rules"]]
-    wanted = {metric for rule in rules for metric in re.findall(r"gpumemd_\w+", rule["expr"])}
+    wanted = {metric for rule in rules for metric in re.findall(r"(?<!:)gpumemd_\w+", rule["expr"])}
     assert wanted
-    assert wanted <= set(api("label/__name__/values"))
+    of_mig = {"gpumemd_mig_memory_capacity_bytes", "gpumemd_mig_memory_used_bytes"}  # The demo has none.
+    assert wanted - of_mig <= set(api("label/__name__/values"))
 
 
 @pytest.mark.parametrize("path", ["dashboards/fleet.json", "rules/alerts.yml"])
