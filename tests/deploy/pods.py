@@ -6,6 +6,23 @@ from dataclasses import replace
 from containers import Mount, make_directory, pid_namespace
 from deploy_tools import run, running, status
 
+# As much of PyTorch as the agent reads.
+TRAINER = """
+    import os, sys
+    from types import SimpleNamespace
+
+    sizes = {{"reserved_bytes": 6 << 30, "allocated_bytes": 4 << 30}}
+    stats = {{name: {{"all": {{"current": size, "peak": size}}}} for name, size in sizes.items()}}
+    sys.modules["torch"] = SimpleNamespace(cuda=SimpleNamespace(
+        is_initialized=lambda: True,
+        get_allocator_backend=lambda: "native",
+        device_count=lambda: 1,
+        get_device_properties=lambda device: SimpleNamespace(uuid={uuid!r}),
+        memory_stats_as_nested_dict=lambda device: stats,
+    ))
+    print(os.getpid())
+"""
+
 
 class Pod:
     """`host` is the directory that stands for the node's root."""
@@ -41,7 +58,7 @@ class Pod:
         spec = self._specs[name]
         security = self._spec["securityContext"] | spec["securityContext"]
         uid = security.get("runAsUser", image.uid)
-        assert uid or not security["runAsNonRoot"]
+        assert uid or not security.get("runAsNonRoot")
         is_apart = not (self._shared or self._spec.get("hostPID"))
         return replace(
             image,

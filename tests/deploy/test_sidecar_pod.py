@@ -5,30 +5,13 @@ from dataclasses import replace
 import pytest
 from containers import scrape_when
 from deploy_tools import DEPLOY, attempt, load
-from pods import Pod
+from pods import TRAINER, Pod
 
 from gpumemd.units import GIB
 
 pytestmark = pytest.mark.timeout(300)  # Whichever test comes first builds the image.
 
 OWNER = {"namespace": "research", "pod": "trainer"}
-
-# As much of PyTorch as the agent reads.
-TRAINER = """
-    import os, sys
-    from types import SimpleNamespace
-
-    sizes = {{"reserved_bytes": 6 << 30, "allocated_bytes": 4 << 30}}
-    stats = {{name: {{"all": {{"current": size, "peak": size}}}} for name, size in sizes.items()}}
-    sys.modules["torch"] = SimpleNamespace(cuda=SimpleNamespace(
-        is_initialized=lambda: True,
-        get_allocator_backend=lambda: "native",
-        device_count=lambda: 1,
-        get_device_properties=lambda device: SimpleNamespace(uuid={uuid!r}),
-        memory_stats_as_nested_dict=lambda device: stats,
-    ))
-    print(os.getpid())
-"""
 
 
 @pytest.fixture

@@ -29,15 +29,40 @@ labels:
 {{- end }}
 {{- end }}
 
-{{/* What the daemon and its init container have in common. It ends inside securityContext. */}}
-{{- define "gpumemd.container" -}}
+{{- define "gpumemd.image" -}}
 {{- $repository := required "set image.repository to where you pushed the image" .Values.image.repository -}}
-image: {{ printf "%s:%v" $repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{ printf "%s:%v" $repository (.Values.image.tag | default .Chart.AppVersion) }}
+{{- end }}
+
+{{/* The image's user and group. */}}
+{{- define "gpumemd.user" -}}
+runAsNonRoot: true
+runAsUser: 60978
+runAsGroup: 60978
+seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "gpumemd.confined" -}}
+allowPrivilegeEscalation: false
+capabilities: {drop: [ALL]}
+readOnlyRootFilesystem: true
+{{- end }}
+
+{{/* What the daemon and its init container have in common. */}}
+{{- define "gpumemd.container" -}}
+image: {{ include "gpumemd.image" . | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 resources:
   {{- toYaml .Values.resources | nindent 2 }}
-securityContext:
-  allowPrivilegeEscalation: false
-  capabilities: {drop: [ALL]}
-  readOnlyRootFilesystem: true
+{{- end }}
+
+{{/* A value as a CEL literal. CEL wants one type for all members of a map or list, hence dyn(). */}}
+{{- define "gpumemd.cel" -}}
+{{- if kindIs "map" . -}}
+dyn({ {{- range $key, $value := . }}{{ toJson $key }}: {{ include "gpumemd.cel" $value }}, {{ end -}} })
+{{- else if kindIs "slice" . -}}
+dyn([{{ range . }}{{ include "gpumemd.cel" . }}, {{ end }}])
+{{- else -}}
+dyn({{ toJson . }})
+{{- end -}}
 {{- end }}

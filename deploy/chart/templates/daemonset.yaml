@@ -1,4 +1,7 @@
-{{- $id := 60978 }}{{/* The image's user and group. */}}
+{{- $security := mergeOverwrite (include "gpumemd.user" . | fromYaml) (.Values.podSecurityContext | default dict) }}
+{{- $own := mergeOverwrite (include "gpumemd.confined" . | fromYaml) (.Values.securityContext | default dict) }}
+{{- $group := merge (dict) (pick $own "runAsGroup") $security | dig "runAsGroup" 0 | int }}
+{{- $nri := (.Values.nri).enabled }}
 {{- $tokenSecret := include "gpumemd.tokenSecret" . }}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -14,9 +17,12 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "gpumemd.selector" . | nindent 8 }}
+        {{- merge (include "gpumemd.selector" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       annotations:
         kubectl.kubernetes.io/default-container: gpumemd
+        {{- if $nri }}
+        nvidia.cdi.k8s.io/container.gpumemd: management.nvidia.com/gpu=all
+        {{- end }}
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -26,8 +32,8 @@ spec:
       automountServiceAccountToken: false
       # A Service named gpumemd would fill the environment with GPUMEMD_ variables.
       enableServiceLinks: false
-      {{- with .Values.runtimeClassName }}
-      runtimeClassName: {{ . }}
+      {{- if and .Values.runtimeClassName (not $nri) }}
+      runtimeClassName: {{ .Values.runtimeClassName }}
       {{- end }}
       {{- with .Values.priorityClassName }}
       priorityClassName: {{ . }}
@@ -43,22 +49,21 @@ spec:
               - matchExpressions:
                   - {key: gpumemd/paused, operator: DoesNotExist}
       securityContext:
-        runAsNonRoot: true
-        runAsUser: {{ $id }}
-        runAsGroup: {{ $id }}
-        fsGroup: {{ $id }}
-        seccompProfile: {type: RuntimeDefault}
+        {{- mergeOverwrite (dict "fsGroup" $group) $security | toYaml | nindent 8 }}
 
       initContainers:
         # The kubelet makes these root's. As their owner, root needs no capability to give them to its group.
         - name: directories
           {{- include "gpumemd.container" . | nindent 10 }}
+          securityContext:
+            {{- include "gpumemd.confined" . | nindent 12 }}
             runAsNonRoot: false
+            runAsGroup: {{ $group }}
             runAsUser: 0
           command:
             - sh
             - -c
-            - install -d -g {{ $id }} -m 775 /run/gpumemd && install -d -g {{ $id }} -m 770 /var/lib/gpumemd
+            - install -d -g {{ $group }} -m 775 /run/gpumemd && install -d -g {{ $group }} -m 770 /var/lib/gpumemd
           volumeMounts:
             - {name: socket, mountPath: /run/gpumemd}
             - {name: state, mountPath: /var/lib/gpumemd}
@@ -66,6 +71,8 @@ spec:
       containers:
         - name: gpumemd
           {{- include "gpumemd.container" . | nindent 10 }}
+          securityContext:
+            {{- toYaml $own | nindent 12 }}
           args:
             - serve
             - --socket=/run/gpumemd/gpumemd.sock
@@ -79,8 +86,15 @@ spec:
             - {{ quote . }}
             {{- end }}
           env:
+            {{- $names := list }}
+            {{- range .Values.extraEnv }}
+            {{- $names = append $names .name }}
+            - {{ toJson . }}
+            {{- end }}
+            {{- if not (or $nri (has "NVIDIA_VISIBLE_DEVICES" $names)) }}
             # Access to every GPU, without taking one from the scheduler.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            {{- end }}
           ports:
             - {name: http, containerPort: 9478}
           startupProbe:
@@ -101,6 +115,9 @@ spec:
             {{- if $tokenSecret }}
             - {name: token, mountPath: /etc/gpumemd, readOnly: true}
             {{- end }}
+            {{- range .Values.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
 
       volumes:
         - name: socket
@@ -112,4 +129,7 @@ spec:
         {{- with $tokenSecret }}
         - name: token
           secret: {secretName: {{ . }}, defaultMode: 0440}
+        {{- end }}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
         {{- end }}

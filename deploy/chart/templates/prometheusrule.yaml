@@ -9,6 +9,9 @@ metadata:
 spec:
   groups:
     {{- (.Files.Get "rules/alerts.yml" | fromYaml).groups | toYaml | nindent 4 }}
+    {{- if .Values.prometheusRule.allocation }}
+    {{- (.Files.Get "rules/allocation.yml" | fromYaml).groups | toYaml | nindent 4 }}
+    {{- end }}
     {{- if .Values.prometheusRule.dcgm }}
     {{- (.Files.Get "rules/dcgm.yml" | fromYaml).groups | toYaml | nindent 4 }}
     {{- end }}

@@ -23,4 +23,10 @@ spec:
         - {action: replace, targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_node_name]}
         # Left on, these would name the daemon's own pod as the owner of memory that is in no pod.
         - {action: labeldrop, regex: namespace|pod|container|service|endpoint}
+        {{- range .Values.serviceMonitor.relabelings }}
+        - {{ toJson . }}
+        {{- end }}
+      {{- with .Values.serviceMonitor.metricRelabelings }}
+      metricRelabelings: {{ toJson . }}
+      {{- end }}
 {{- end }}
