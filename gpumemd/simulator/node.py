@@ -23,7 +23,10 @@ _FIRST_MADE_UP_PID = 5_000_001  # Above any real PID.
 
 @dataclass
 class SimulatedGpu:
-    """Call the node's `save` after changing a field. A fault's key is a part of a function's name."""
+    """Call the node's `save` after changing a field. A fault's key is a part of a function's name.
+
+    `answers` replaces what functions return, by name. `misreported` replaces fields of the memory struct.
+    """
 
     node: "SimulatedNode"
     uuid: str
@@ -34,6 +37,9 @@ class SimulatedGpu:
     accounting: bool = False
     gpm: bool = True
     partition: int = 0
+    numa_node: int | None = None
+    answers: dict[str, Any] = field(default_factory=dict)
+    misreported: dict[str, int] = field(default_factory=dict)
     processes: dict[int, dict[str, Any]] = field(default_factory=dict)
     faults: dict[str, Fault] = field(default_factory=dict)
     xids: list[int] = field(default_factory=list)
@@ -64,8 +70,9 @@ class SimulatedGpu:
 
     def add_mig_instance(self, capacity: int, partition: int | None = None) -> "SimulatedGpu":
         partition = len(self.mig) if partition is None else partition
-        name = self.node.make_uuid("MIG")
-        self.mig.append(SimulatedGpu(self.node, name, capacity=capacity, reserved=0, partition=partition))
+        name = f"{self.name} MIG {max(7 * capacity // self.capacity, 1)}g.{round(capacity / GIB)}gb"
+        identifier = self.node.make_uuid("MIG")
+        self.mig.append(SimulatedGpu(self.node, identifier, name, capacity, reserved=0, partition=partition))
         self.node.save()
         return self.mig[-1]
 
@@ -78,6 +85,7 @@ class SimulatedNode:
         self.driver_version = "580.0-simulated"
         self.driver_fault: Fault | None = None
         self.missing_functions: list[str] = []
+        self.wide_process_entries = False  # As drivers 535.43 to 535.104 fill them.
         self.gpus: list[SimulatedGpu] = []
         self._pids, self._serials = itertools.count(_FIRST_MADE_UP_PID), itertools.count()
         self.save()
@@ -94,6 +102,7 @@ class SimulatedNode:
             "version": self.driver_version,
             "fault": self.driver_fault,
             "missing": self.missing_functions,
+            "wide": self.wide_process_entries,
             "gpus": self.gpus,
         }
         draft = self.directory / "draft"

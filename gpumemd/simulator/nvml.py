@@ -1,5 +1,6 @@
 """Stands in for the pynvml module, and answers from a simulated node's scene."""
 
+import ctypes
 import json
 import os
 import signal
@@ -12,11 +13,11 @@ from typing import Any
 
 import pynvml
 
-from gpumemd.sampling.nvml.calls import PROCESS, UNKNOWN_SIZE, UTILIZATION
 from gpumemd.simulator import SCENE_FILE, SETTINGS_LOG
 
 Scene = dict[str, Any]
 
+_UNKNOWN_SIZE = pynvml.NVML_VALUE_NOT_AVAILABLE_ulonglong.value
 _GPM_SCALES = {
     pynvml.NVML_GPM_METRIC_SM_UTIL: 0.9,
     pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL: 0.5,
@@ -42,16 +43,20 @@ def _watts(gpu: Scene) -> int:
     return 70 + 6 * _load_percent(gpu)
 
 
-def _memory_v1(gpu: Scene, words: Any) -> None:
+def _memory(gpu: Scene, reserved: int) -> dict[str, int]:
     used = gpu["reserved"] + gpu["unattributed"] + sum(each["size"] or 0 for _, each in _processes(gpu))
-    words[:] = gpu["capacity"], max(gpu["capacity"] - used, 0), used
+    fields = {"total": gpu["capacity"], "free": max(gpu["capacity"] - used, 0), "used": used - reserved}
+    return {**fields, "reserved": reserved, **gpu["misreported"]}
 
 
-def _memory_v2(gpu: Scene, words: Any) -> None:
-    older: list[int] = []
-    _memory_v1(gpu, older)
-    capacity, free, used = older
-    words[1:] = capacity, gpu["reserved"], free, used - gpu["reserved"]
+def _memory_v1(gpu: Scene, buffer: Any) -> None:
+    buffer.raw = bytes(pynvml.c_nvmlMemory_t(**_memory(gpu, reserved=0)))
+
+
+def _memory_v2(gpu: Scene, buffer: Any) -> None:
+    if pynvml.c_nvmlMemory_v2_t.from_buffer(buffer).version != pynvml.nvmlMemory_v2:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH)
+    buffer.raw = bytes(pynvml.c_nvmlMemory_v2_t(pynvml.nvmlMemory_v2, **_memory(gpu, gpu["reserved"])))
 
 
 def _fill(buffer: Any, count: Any, entries: list[bytes]) -> None:
@@ -63,17 +68,30 @@ def _fill(buffer: Any, count: Any, entries: list[bytes]) -> None:
 
 def _list_processes(kind: str, gpu: Scene, count: Any, buffer: Any) -> None:
     sizes = {pid: process["size"] for pid, process in _processes(gpu) if kind in process["lists"]}
-    entries = [PROCESS.pack(pid, UNKNOWN_SIZE if size is None else size, 0, 0) for pid, size in sizes.items()]
-    _fill(buffer, count, entries)
+    protected_bytes = bytes(ctypes.c_ulonglong()) if gpu["wide"] else b""
+    entries = [
+        pynvml.c_nvmlProcessInfo_t(pid=pid, usedGpuMemory=_UNKNOWN_SIZE if size is None else size)
+        for pid, size in sizes.items()
+    ]
+    _fill(buffer, count, [bytes(entry) + protected_bytes for entry in entries])
 
 
 def _process_utilization(gpu: Scene, buffer: Any, count: Any, since: Any) -> None:
     if not _busy(gpu):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+    sample = partial(pynvml.c_nvmlProcessUtilizationSample_t, timeStamp=since.value)
     busy = {pid: process["busy"] for pid, process in _processes(gpu) if process["busy"]}
-    _fill(
-        buffer, count, [UTILIZATION.pack(pid, since.value, percent, 0, 0, 0) for pid, percent in busy.items()]
-    )
+    _fill(buffer, count, [bytes(sample(pid=pid, smUtil=percent)) for pid, percent in busy.items()])
+
+
+def _numa_node(gpu: Scene) -> int:
+    if gpu["numa_node"] is None:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    return int(gpu["numa_node"])
+
+
+def _celsius(gpu: Scene, sensor: int) -> int:
+    return 28 + _watts(gpu) // 15
 
 
 def _accounting_stats(gpu: Scene, pid: int) -> SimpleNamespace:
@@ -105,7 +123,9 @@ _DEVICE_CALLS: dict[str, Callable[..., Any]] = {
     "nvmlDeviceGetMaxMigDeviceCount": lambda gpu: 7,
     "nvmlDeviceGetMigDeviceHandleByIndex": _mig_handle,
     "nvmlDeviceGetGpuInstanceId": lambda gpu: gpu["partition"],
-    "nvmlDeviceGetTemperature": lambda gpu, sensor: 28 + _watts(gpu) // 15,
+    "nvmlDeviceGetTemperature": _celsius,
+    "nvmlDeviceGetTemperatureV": _celsius,
+    "nvmlDeviceGetNumaNodeId": _numa_node,
     "nvmlDeviceGetPowerUsage": lambda gpu: _watts(gpu) * 1000,
     "nvmlDeviceGetEnforcedPowerLimit": lambda gpu: 700_000,
     "nvmlDeviceGetTotalEnergyConsumption": lambda gpu: int(time.monotonic() * 300_000),
@@ -137,7 +157,11 @@ class SimulatedNvml:
         text = (self._directory / SCENE_FILE).read_bytes()
         if text != self._text:
             self._text, self._scene = text, json.loads(text)
-            self._gpus = {part["uuid"]: part for gpu in self._scene["gpus"] for part in (gpu, *gpu["mig"])}
+            self._gpus = {
+                part["uuid"]: part | {"wide": self._scene["wide"]}
+                for gpu in self._scene["gpus"]
+                for part in (gpu, *gpu["mig"])
+            }
         return self._scene
 
     def _suffer(self, current_fault: Callable[[], Any]) -> None:
@@ -166,6 +190,9 @@ class SimulatedNvml:
                 with open(self._directory / SETTINGS_LOG, "a") as log:
                     print(name, file=log)
                 return None
+            if name in gpu["answers"]:
+                answer = gpu["answers"][name]
+                return SimpleNamespace(**answer) if isinstance(answer, dict) else answer
             if name not in _DEVICE_CALLS:
                 raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
             return _DEVICE_CALLS[name](gpu, *args)

@@ -7,14 +7,21 @@ from typing import Any, NamedTuple
 
 import pynvml
 
-from gpumemd.sampling.nvml.calls import MemoryCall, process_sizes, process_utilization
+from gpumemd.sampling.nvml.bindings import Bindings, defined
+from gpumemd.sampling.nvml.calls import (
+    MemoryCall,
+    at_most,
+    may_have_wide_entries,
+    process_sizes,
+    process_utilization,
+)
 from gpumemd.sampling.nvml.driver import Driver, has_function, if_offered, optional
 from gpumemd.sampling.readings import GpuOpened, Memory, MigReading, Sizes, highest, total
 
 _PROCESS_LISTS = ("Compute", "Graphics", "MPSCompute")
 
 
-class _Instance(NamedTuple):
+class _MigHandle(NamedTuple):
     """Compute instances of one GPU instance share its memory, which is counted with the first."""
 
     uuid: str
@@ -26,19 +33,23 @@ class Device:
     """Raises `GpuError` from any method when the GPU itself has failed."""
 
     def __init__(self, driver: Driver, index: int) -> None:
-        self.api = api = driver.api
+        self.api = api = Bindings(driver.api)
         self.index = index
         self.handle = api.nvmlDeviceGetHandleByIndex(index)
         self.uuid: str = api.nvmlDeviceGetUUID(self.handle)
         version = 3 if has_function(api, "nvmlDeviceGetComputeRunningProcesses_v3") else 2
         self._lists = [f"nvmlDeviceGet{kind}RunningProcesses_v{version}" for kind in _PROCESS_LISTS]
         self._lists_in_use = set(self._lists)
+        self._may_be_wide = may_have_wide_entries(optional(api.nvmlSystemGetDriverVersion))
         self._listed_lately: set[int] = set()
         self._memory = self._memory_call(self.handle)
         self._mig_enabled = False
-        self._instances: list[_Instance] = []
+        self._instances: list[_MigHandle] = []
         self.find_mig_instances()
         self.unified = not self._mig_enabled and self.memory() is None
+        # On GH200 and GB200 the kernel manages the GPU's memory, so "used" includes its page cache.
+        numa_node = optional(api.nvmlDeviceGetNumaNodeId, self.handle)
+        self.is_numa_node: bool = numa_node is not None and numa_node >= 0
 
     def _memory_call(self, handle: Any) -> MemoryCall:
         if has_function(self.api, "nvmlDeviceGetMemoryInfo_v2"):
@@ -57,7 +68,8 @@ class Device:
 
     def used(self) -> int | None:
         """The watcher's one cheap read."""
-        return if_offered(self._memory.used)
+        memory = if_offered(self._memory.read)
+        return memory.used if memory else None
 
     def processes(self, everywhere: bool = True) -> Sizes | None:
         """Each process once, whichever lists it is in. An empty list costs as much as a full one, so
@@ -73,15 +85,18 @@ class Device:
 
     def _processes_of(self, handle: Any, everywhere: bool = True) -> Sizes | None:
         compute, *others = self._lists
-        sizes = optional(process_sizes, self.api, compute, handle)
+        sizes = self._list(compute, handle)
         if sizes is None:
             return None
         for function in others:
             if everywhere or function in self._lists_in_use:
-                listed = optional(process_sizes, self.api, function, handle) or {}
+                listed = self._list(function, handle) or {}
                 (self._lists_in_use.add if listed else self._lists_in_use.discard)(function)
                 sizes.update({pid: highest(sizes.get(pid), size) for pid, size in listed.items()})
         return sizes
+
+    def _list(self, function: str, handle: Any) -> Sizes | None:
+        return optional(process_sizes, self.api, function, handle, self._memory.most_bytes, self._may_be_wide)
 
     def utilization(self, pids: Collection[int], seconds: float) -> dict[int, float]:
         """The share of the last `seconds` for which each process ran kernels, where that is known."""
@@ -93,26 +108,31 @@ class Device:
             return {}
         percents = defaultdict(list)
         for pid, percent in samples:
-            percents[pid].append(percent)
-        busy = {pid: sum(values) / len(values) / 100 for pid, values in percents.items()}
+            if percent is not None:
+                percents[pid].append(percent)
+        busy = {pid: sum(percents[pid]) / len(percents[pid]) / 100 for pid in pids if pid in percents}
         # No sample means idle, unless work is booked to PIDs that are not listed: some drivers number
         # the samples in the host's namespace and the list in the container's.
-        if any(ratio and pid not in pids and pid not in listed_lately for pid, ratio in busy.items()):
-            return {pid: busy[pid] for pid in pids if pid in busy}
-        return {pid: busy.get(pid, 0.0) for pid in pids}
+        if any(percent != 0 and pid not in pids and pid not in listed_lately for pid, percent in samples):
+            return busy
+        sampled = {pid for pid, _ in samples}
+        return {pid: 0.0 for pid in pids if pid not in sampled} | busy
 
     def lifetime_peaks(self, pids: Collection[int]) -> dict[int, int]:
         """The driver's own high-water marks, which it keeps only in accounting mode."""
         if not pids or not optional(self.api.nvmlDeviceGetAccountingMode, self.handle):
             return {}
         stats = {pid: optional(self.api.nvmlDeviceGetAccountingStats, self.handle, pid) for pid in pids}
-        return {pid: each.maxMemoryUsage for pid, each in stats.items() if each and each.maxMemoryUsage}
+        most = self._memory.most_bytes
+        return {
+            pid: peak for pid, each in stats.items() if each and (peak := at_most(each.maxMemoryUsage, most))
+        }
 
     def enable_accounting(self) -> str | None:
         """Switch accounting mode on. Returns what stood in the way, if anything did."""
         try:
             if not self.api.nvmlDeviceGetAccountingMode(self.handle):
-                self.api.nvmlDeviceSetAccountingMode(self.handle, pynvml.NVML_FEATURE_ENABLED)
+                self.api.nvmlDeviceSetAccountingMode(self.handle, defined("NVML_FEATURE_ENABLED"))
         except pynvml.NVMLError as error:
             return "that needs root" if error.value == pynvml.NVML_ERROR_NO_PERMISSION else str(error)
         return None
@@ -130,7 +150,8 @@ class Device:
                 continue
             partition = optional(api.nvmlDeviceGetGpuInstanceId, handle)
             is_first = partition is None or partition not in partitions
-            self._instances.append(_Instance(uuid, handle, self._memory_call(handle) if is_first else None))
+            memory = self._memory_call(handle) if is_first else None
+            self._instances.append(_MigHandle(uuid, handle, memory))
             partitions.add(partition)
 
     def mig(self) -> list[MigReading]:

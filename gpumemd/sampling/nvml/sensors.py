@@ -1,45 +1,81 @@
 """What a GPU reports besides its memory, under the field names of `model.Sensors` and in base units."""
 
-import math
 import time
 from collections.abc import Callable
 from typing import Any
 
 import pynvml
 
+from gpumemd.sampling.nvml.bindings import defined
 from gpumemd.sampling.nvml.device import Device
 from gpumemd.sampling.nvml.driver import optional
 from gpumemd.units import MIB
 
-Read = Callable[[Any, Any], Any]
+SensorRead = Callable[[Any, Any], Any]
+
+_MOST_WATTS = 10_000
+_MOST_MEGAHERTZ = 30_000
+_MOST_COUNT = 2**31 - 1
+_MOST_MIB_PER_SECOND = 10**8
 
 _THROTTLE_REASONS = {
-    "power_cap": pynvml.nvmlClocksEventReasonSwPowerCap,
-    "hardware_slowdown": pynvml.nvmlClocksEventReasonHwSlowdown,
-    "software_thermal": pynvml.nvmlClocksEventReasonSwThermalSlowdown,
-    "hardware_thermal": pynvml.nvmlClocksEventReasonHwThermalSlowdown,
-    "power_brake": pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown,
+    "power_cap": "nvmlClocksEventReasonSwPowerCap",
+    "hardware_slowdown": "nvmlClocksEventReasonHwSlowdown",
+    "software_thermal": "nvmlClocksEventReasonSwThermalSlowdown",
+    "hardware_thermal": "nvmlClocksEventReasonHwThermalSlowdown",
+    "power_brake": "nvmlClocksEventReasonHwPowerBrakeSlowdown",
 }
 _ECC_ERRORS = {
-    "corrected": pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED,
-    "uncorrected": pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
+    "corrected": "NVML_MEMORY_ERROR_TYPE_CORRECTED",
+    "uncorrected": "NVML_MEMORY_ERROR_TYPE_UNCORRECTED",
 }
+
+
+def _within(lowest: int, value: int, highest: int) -> int:
+    """A sensor that cannot be read often gives all ones and no error. That is a failed read too."""
+    if not lowest <= value <= highest:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
+    return value
+
+
+def _temperature(api: Any, gpu: Any) -> int:
+    sensor = defined("NVML_TEMPERATURE_GPU")
+    celsius = optional(api.nvmlDeviceGetTemperature, gpu, sensor)
+    if celsius is None:  # CUDA 14 drops that call for this one.
+        celsius = api.nvmlDeviceGetTemperatureV(gpu, sensor)
+    return _within(-60, celsius, 150)
+
+
+def _watts(milliwatts: int, lowest: int = 0) -> float:
+    return _within(lowest, milliwatts, _MOST_WATTS * 1000) / 1000
+
+
+def _hertz(api: Any, gpu: Any, clock: str) -> int:
+    return _within(0, api.nvmlDeviceGetClockInfo(gpu, defined(clock)), _MOST_MEGAHERTZ) * 10**6
 
 
 def _throttled(api: Any, gpu: Any) -> dict[str, bool]:
     mask = optional(api.nvmlDeviceGetCurrentClocksEventReasons, gpu)
     if mask is None:  # Its name before driver 535.
         mask = api.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
-    return {reason: bool(mask & bit) for reason, bit in _THROTTLE_REASONS.items()}
+    _within(0, mask, _MOST_COUNT)
+    bits = {reason: optional(defined, name) for reason, name in _THROTTLE_REASONS.items()}
+    return {reason: bool(mask & bit) for reason, bit in bits.items() if bit}
 
 
-def _ecc_errors(api: Any, gpu: Any) -> dict[str, int]:
-    read = api.nvmlDeviceGetTotalEccErrors
-    return {name: read(gpu, kind, pynvml.NVML_VOLATILE_ECC) for name, kind in _ECC_ERRORS.items()}
+def _ecc_errors(api: Any, gpu: Any) -> dict[str, int] | None:
+    def count(kind: str) -> int:
+        errors = api.nvmlDeviceGetTotalEccErrors(gpu, defined(kind), defined("NVML_VOLATILE_ECC"))
+        return _within(0, errors, 2**62)
+
+    counts = {name: optional(count, kind) for name, kind in _ECC_ERRORS.items()}
+    return {name: errors for name, errors in counts.items() if errors is not None} or None
 
 
 def _row_remapping(api: Any, gpu: Any) -> dict[str, Any]:
-    correctable, uncorrectable, pending, failed = api.nvmlDeviceGetRemappedRows(gpu)
+    correctable, uncorrectable, pending, failed = (
+        _within(0, value, _MOST_COUNT) for value in api.nvmlDeviceGetRemappedRows(gpu)
+    )
     return {
         "remapped_rows": {"correctable": correctable, "uncorrectable": uncorrectable},
         "row_remap_pending": bool(pending),
@@ -47,29 +83,34 @@ def _row_remapping(api: Any, gpu: Any) -> dict[str, Any]:
     }
 
 
-_EVERY_SAMPLE: dict[str, Read] = {
-    "utilization_ratio": lambda api, gpu: api.nvmlDeviceGetUtilizationRates(gpu).gpu / 100,
-    "temperature_celsius": lambda api, gpu: api.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU),
-    "power_watts": lambda api, gpu: api.nvmlDeviceGetPowerUsage(gpu) / 1000,
-    "sm_clock_hertz": lambda api, gpu: api.nvmlDeviceGetClockInfo(gpu, pynvml.NVML_CLOCK_SM) * 10**6,
-    "memory_clock_hertz": lambda api, gpu: api.nvmlDeviceGetClockInfo(gpu, pynvml.NVML_CLOCK_MEM) * 10**6,
+_EVERY_SAMPLE: dict[str, SensorRead] = {
+    "utilization_ratio": lambda api, gpu: _within(0, api.nvmlDeviceGetUtilizationRates(gpu).gpu, 100) / 100,
+    "temperature_celsius": _temperature,
+    "power_watts": lambda api, gpu: _watts(api.nvmlDeviceGetPowerUsage(gpu)),
+    "sm_clock_hertz": lambda api, gpu: _hertz(api, gpu, "NVML_CLOCK_SM"),
+    "memory_clock_hertz": lambda api, gpu: _hertz(api, gpu, "NVML_CLOCK_MEM"),
     "throttled": _throttled,
 }
-_SLOW_CHANGING: dict[str, Read] = {
-    "power_limit_watts": lambda api, gpu: api.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000,
+_SLOW_CHANGING: dict[str, SensorRead] = {
+    "power_limit_watts": lambda api, gpu: _watts(api.nvmlDeviceGetEnforcedPowerLimit(gpu), lowest=1),
     "ecc_errors": _ecc_errors,
 }
-_COSTLY: dict[str, Read] = {
-    "energy_joules": lambda api, gpu: api.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000,
+_COSTLY: dict[str, SensorRead] = {
+    "energy_joules": lambda api, gpu: _within(0, api.nvmlDeviceGetTotalEnergyConsumption(gpu), 2**62) / 1000,
 }
+# The metric, its highest possible value, and its unit.
 _GPM_METRICS = {
-    "sm_activity_ratio": (pynvml.NVML_GPM_METRIC_SM_UTIL, 0.01),
-    "tensor_activity_ratio": (pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL, 0.01),
-    "dram_activity_ratio": (pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL, 0.01),
-    "pcie_transmit_bytes_per_second": (pynvml.NVML_GPM_METRIC_PCIE_TX_PER_SEC, MIB),
-    "pcie_receive_bytes_per_second": (pynvml.NVML_GPM_METRIC_PCIE_RX_PER_SEC, MIB),
-    "nvlink_transmit_bytes_per_second": (pynvml.NVML_GPM_METRIC_NVLINK_TOTAL_TX_PER_SEC, MIB),
-    "nvlink_receive_bytes_per_second": (pynvml.NVML_GPM_METRIC_NVLINK_TOTAL_RX_PER_SEC, MIB),
+    "sm_activity_ratio": ("NVML_GPM_METRIC_SM_UTIL", 100, 0.01),
+    "tensor_activity_ratio": ("NVML_GPM_METRIC_ANY_TENSOR_UTIL", 100, 0.01),
+    "dram_activity_ratio": ("NVML_GPM_METRIC_DRAM_BW_UTIL", 100, 0.01),
+    "pcie_transmit_bytes_per_second": ("NVML_GPM_METRIC_PCIE_TX_PER_SEC", _MOST_MIB_PER_SECOND, MIB),
+    "pcie_receive_bytes_per_second": ("NVML_GPM_METRIC_PCIE_RX_PER_SEC", _MOST_MIB_PER_SECOND, MIB),
+    "nvlink_transmit_bytes_per_second": (
+        "NVML_GPM_METRIC_NVLINK_TOTAL_TX_PER_SEC",
+        _MOST_MIB_PER_SECOND,
+        MIB,
+    ),
+    "nvlink_receive_bytes_per_second": ("NVML_GPM_METRIC_NVLINK_TOTAL_RX_PER_SEC", _MOST_MIB_PER_SECOND, MIB),
 }
 
 
@@ -95,13 +136,13 @@ class SensorReader:
     def refresh_costly(self) -> None:
         self._refresh(_COSTLY)
 
-    def _refresh(self, reads: dict[str, Read]) -> None:
+    def _refresh(self, reads: dict[str, SensorRead]) -> None:
         for name, read in reads.items():
             self._values[name] = optional(read, self._api, self._handle)
 
     def _subscribe_to_xids(self) -> Any:
         events = self._api.nvmlEventSetCreate()
-        self._api.nvmlDeviceRegisterEvents(self._handle, pynvml.nvmlEventTypeXidCriticalError, events)
+        self._api.nvmlDeviceRegisterEvents(self._handle, defined("nvmlEventTypeXidCriticalError"), events)
         return events
 
     def new_xids(self) -> list[int]:
@@ -128,12 +169,14 @@ class _Gpm:
         self._older, self._newer = api.nvmlGpmSampleAlloc(), api.nvmlGpmSampleAlloc()
         self._sampled_at: float | None = None
         self._rates: dict[str, float] = {}
-        self._query = pynvml.c_nvmlGpmMetricsGet_t()
-        self._query.version = pynvml.NVML_GPM_METRICS_GET_VERSION
-        self._query.numMetrics = len(_GPM_METRICS)
-        self._results = self._query.metrics[: len(_GPM_METRICS)]
-        for result, (metric, _) in zip(self._results, _GPM_METRICS.values(), strict=True):
-            result.metricId = metric
+        ids = {name: optional(defined, metric) for name, (metric, _, _) in _GPM_METRICS.items()}
+        known = [name for name in ids if ids[name] is not None]
+        self._query = defined("c_nvmlGpmMetricsGet_t")()
+        self._query.version = defined("NVML_GPM_METRICS_GET_VERSION")
+        self._query.numMetrics = len(known)
+        self._results = dict(zip(known, self._query.metrics, strict=False))
+        for name, result in self._results.items():
+            result.metricId = ids[name]
 
     def read(self) -> dict[str, float]:
         previous, now = self._sampled_at, time.monotonic()
@@ -144,9 +187,9 @@ class _Gpm:
         if previous is not None:
             self._query.sample1, self._query.sample2 = self._older, self._newer
             self._api.nvmlGpmMetricsGet(self._query)
-            self._rates = {
-                name: result.value * unit
-                for result, (name, (_, unit)) in zip(self._results, _GPM_METRICS.items(), strict=True)
-                if result.nvmlReturn == pynvml.NVML_SUCCESS and math.isfinite(result.value)
-            }
+            self._rates = {}
+            for name, result in self._results.items():
+                _, highest, unit = _GPM_METRICS[name]
+                if result.nvmlReturn == pynvml.NVML_SUCCESS and 0 <= result.value <= highest:
+                    self._rates[name] = result.value * unit
         return self._rates
