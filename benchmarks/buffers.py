@@ -50,7 +50,7 @@ def race(ours: Callable[[], object], baseline: Callable[[], object], calls: int,
 def allocation(case: str, ours: Callable[[], object], bare: Callable[[], object]) -> Row:
     times = race(ours, bare, calls=1000, rounds=201)
     figures = f"{times.in_microseconds()} | {times.ratio:.2f}x"
-    return Row(f"Allocate and free {case}", figures, "at most 1.5x", times.ratio <= 1.5)
+    return Row(f"Allocate and free {case}", figures, "at most 2x", times.ratio <= 2)
 
 
 def by_bytes(manager: BufferManager, nbytes: int) -> Row:

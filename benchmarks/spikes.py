@@ -21,7 +21,7 @@ def measure(count: int) -> None:
         resting = {each["pid"]: each["gpu_memory_bytes"] for each in ours.json("/v1/processes")}
         rounds = -(-count // WORKERS)
         # Each is larger than the last, so that no earlier peak can stand in for it.
-        rising = itertools.count(2 * MIB, 2 * MIB)
+        rising = itertools.count(256 * MIB, 2 * MIB)
         for milliseconds in MILLISECONDS:
             seen = {ours: 0, peer: 0}
             for _ in range(rounds):

@@ -76,9 +76,20 @@ def test_a_bad_change_is_refused_and_counts_nothing(change, kind, n, error, mess
     assert (counters.current("gpu"), counters.peak("gpu"), counters.last_change("gpu")) == (10, 10, 10)
 
 
-def test_counts_are_exact_under_threads():
+def trace_lines(frame, event, argument):
+    return trace_lines
+
+
+def trace_opcodes(frame, event, argument):
+    frame.f_trace_opcodes = True
+    return trace_opcodes
+
+
+@pytest.mark.parametrize("trace", [None, trace_lines, trace_opcodes])
+def test_counts_are_exact_under_threads(trace):
     def churn(_):
-        for _ in range(10_000):
+        sys.settrace(trace)
+        for _ in range(2000):
             counters.allocate("gpu", 3)
             counters.deallocate("gpu", 2)
 
@@ -89,8 +100,39 @@ def test_counts_are_exact_under_threads():
             list(threads.map(churn, range(8)))
     finally:
         sys.setswitchinterval(interval)
-    assert counters.current("gpu") == 80_000
-    assert 80_002 <= counters.peak("gpu") <= 80_016
+    assert counters.current("gpu") == 16_000
+    assert 16_002 <= counters.peak("gpu") <= 16_016
+
+
+class Owner:
+    pass
+
+
+def test_an_owners_bytes_are_counted_while_it_lives():
+    first, second = Owner(), Owner()
+    counters.counter("gpu").count_while_alive(first, 100)
+    del first
+    counters.counter("gpu").count_while_alive(second, 30)
+    assert (counters.current("gpu"), counters.peak("gpu")) == (30, 100)
+    del second
+    assert (counters.last_change("gpu"), counters.current("gpu")) == (-30, 0)
+
+
+def test_a_handler_that_counts_between_any_two_lines_loses_nothing():
+    gpu, calls = counters.counter("gpu"), []
+
+    def handler(frame, event, argument):
+        gpu.allocate(1)
+        calls.append(event)
+        return handler
+
+    previous = sys.gettrace()
+    sys.settrace(handler)
+    gpu.count_while_alive(Owner(), 1000)
+    gpu.allocate(500)
+    gpu.deallocate(500)
+    sys.settrace(previous)
+    assert gpu.current() == len(calls) > 20
 
 
 def test_counts_are_exact_when_finalizers_and_signal_handlers_interrupt():
@@ -127,19 +169,18 @@ def test_a_forked_child_counts_on_although_another_thread_held_the_lock():
         import os, signal, threading
         from gpumemd import counters
 
-        counter = counters.LockedCounter("cpu")
-        counter.allocate(5)
+        counters.allocate("cpu", 5)
         held = threading.Event()
         def hold():
-            with counter.lock:
+            with counters._lock:
                 held.set()
                 threading.Event().wait()
         threading.Thread(target=hold, daemon=True).start()
         held.wait()
         if os.fork() == 0:
             signal.alarm(20)
-            counter.allocate(1)
-            print(counter.current)
+            counters.allocate("cpu", 1)
+            print(counters.current("cpu"))
         else:
             os.wait()
     """) == ["6"]

@@ -1,6 +1,6 @@
 """A typed, shaped block of memory."""
 
-import threading
+import os
 from math import prod
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -15,22 +15,28 @@ from gpumemd.cuda.toolkit import core, current
 if TYPE_CHECKING:
     from gpumemd.cuda.heap import Heap
 
-_sharing = threading.RLock()
+
+class Allocation:
+    """Memory that a buffer shares with its views. It is freed, and uncounted, with the last of them.
+
+    Reference counting does both, once, with no Python code that a second thread or Ctrl-C could upset.
+    """
+
+    __slots__ = ("__weakref__", "guard", "memory")
+
+    memory: core.Buffer
+    guard: "_OtherStreamsGuard"  # Set once another stream has a view.
 
 
-class SharedMemory:
-    """Memory that a buffer shares with its views. It is freed, and uncounted, with the last of them."""
+class _OtherStreamsGuard:
+    """Holds memory until the whole GPU is done: other streams may be destroyed, so cannot be asked."""
 
-    def __init__(self, memory: core.Buffer, heap: "Heap") -> None:
-        self._memory, self._heap = memory, heap
-        self.handle, self.size = memory.handle, memory.size
-        self.seen_by_other_streams = False
+    def __init__(self, memory: core.Buffer, lane: Lane) -> None:
+        self._memory, self._lane, self._pid = memory, lane, os.getpid()
 
     def __del__(self) -> None:
-        self._heap.counter.deallocate(self.size)
-        if self.seen_by_other_streams:
-            # They may still have work queued on it. They may also be destroyed, so cannot be asked.
-            self._heap.lane.synchronize_gpu()
+        if self._pid == os.getpid():  # A forked child cannot use CUDA.
+            self._lane.synchronize_gpu()
 
 
 class Buffer:
@@ -39,10 +45,9 @@ class Buffer:
     The memory is freed once the buffer is closed or dropped and no view of it is left.
     """
 
-    __slots__ = ("_counted", "_dtype", "_heap", "_memory", "_shape")
+    __slots__ = ("_allocation", "_dtype", "_heap", "_shape")
 
-    _memory: core.Buffer | SharedMemory | None
-    _counted: int  # The bytes that it must uncount itself: none once its memory is shared.
+    _allocation: Allocation | None
     _heap: "Heap"
     # These two are kept as the caller spelled them, which makes allocating cheaper.
     _dtype: DTypeLike
@@ -77,12 +82,13 @@ class Buffer:
     @property
     def capacity(self) -> int:
         """The number of elements that fit without a new allocation."""
-        return 0 if self._memory is None else self._memory.size // self.dtype.itemsize
+        allocation = self._allocation
+        return allocation.memory.size // self.dtype.itemsize if allocation else 0
 
     @property
     def ptr(self) -> int:
         """The address of the first element, or 0 while it holds no memory."""
-        return 0 if self._memory is None else int(self._memory.handle)
+        return _address(self._allocation)
 
     def resize(self, shape: Shape) -> None:
         """Change the shape and keep the leading elements.
@@ -91,13 +97,15 @@ class Buffer:
         """
         extents = checked_shape(shape)
         if prod(extents) > self.capacity:
+            old, nbytes = self._allocation, self.nbytes
             with current(self.lane.context):
                 larger = self._heap.allocate(extents, self._dtype)
-                transfer.copy_bytes(self.ptr, larger.ptr, self.nbytes, self.lane.stream)
-                if self.kind == "cpu":
-                    self.lane.stream.sync()
-            self._memory, larger._memory = larger._memory, self._memory
-            self._counted, larger._counted = larger._counted, self._counted
+                try:
+                    transfer.copy_bytes(_address(old), larger.ptr, nbytes, self.lane.stream)
+                finally:
+                    if self.kind == "cpu":
+                        self.lane.stream.sync()
+            self._allocation = larger._allocation
         self._shape = extents
 
     def reshape(self, shape: Shape) -> None:
@@ -108,15 +116,8 @@ class Buffer:
 
     def close(self) -> None:
         """Let go of the memory, which leaves the buffer empty."""
-        counted = self._counted
-        self._shape = self._counted = 0
-        self._memory = None
-        if counted:
-            self._heap.counter.deallocate(counted)
-
-    def __del__(self) -> None:
-        if self._counted:
-            self._heap.counter.deallocate(self._counted)
+        self._shape = 0
+        self._allocation = None
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Buffer cannot be copied or pickled: use BufferManager.copy_from")
@@ -139,14 +140,15 @@ class Buffer:
         copy: bool | None = None,
     ) -> Any:
         device = dlpack.pick_device(self._heap.kind, self.lane, stream, dl_device)
-        shared = self._share()
+        allocation, shape = self._allocation, self.shape
         if device == dlpack.HOST:
             if self.kind != "cpu":
                 self.lane.synchronize()
-        elif shared and (consumer := dlpack.other_stream(stream, self.lane)):
+        elif allocation and (consumer := dlpack.other_stream(stream, self.lane)):
             consumer.wait_for(self.lane)
-            shared.seen_by_other_streams = True
-        view = dlpack.lend(self.ptr, self.shape, self.dtype, shared, device, self.lane)
+            if not hasattr(allocation, "guard"):
+                allocation.guard = _OtherStreamsGuard(allocation.memory, self.lane)
+        view = dlpack.lend(_address(allocation), shape, self.dtype, allocation, device, self.lane)
         return view.__dlpack__(max_version=max_version, copy=copy)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
@@ -155,9 +157,6 @@ class Buffer:
     def __repr__(self) -> str:
         return f"<Buffer {self.kind} {self.dtype} {self.shape}>"
 
-    def _share(self) -> SharedMemory | None:
-        with _sharing:
-            memory, counted, self._counted = self._memory, self._counted, 0
-            if counted:
-                self._memory = SharedMemory(memory, self._heap)
-            return self._memory
+
+def _address(allocation: Allocation | None) -> int:
+    return int(allocation.memory.handle) if allocation else 0

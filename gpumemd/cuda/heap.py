@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpumemd import counters
-from gpumemd.cuda.buffer import Buffer
+from gpumemd.cuda.buffer import Allocation, Buffer
 from gpumemd.cuda.layout import Shape, checked_itemsize, checked_shape
 from gpumemd.cuda.resources import Kind
 from gpumemd.cuda.streams import Lane
@@ -23,15 +23,15 @@ class Heap:
     def __init__(self, kind: Kind, lane: Lane) -> None:
         self.kind = kind
         self.lane = lane
-        self.counter = counters.counter(kind.counted_as)
+        self._counter = counters.counter(kind.counted_as)
         self._stream = lane.stream
         # It is opened on first use, because some kinds create a pool that not every driver has.
         self._allocate: Callable[..., core.Buffer] | None = None
 
     def allocate(self, shape: Shape, dtype: DTypeLike = _BYTE) -> Buffer:
         """Allocate an uninitialized buffer with this element count or shape."""
-        # cuda-core needs only two microseconds, and each Python call or object adds a twentieth to that. So
-        # the usual cases are spelled out here, and Buffer has no __init__.
+        # cuda-core takes two microseconds, so every Python call shows. That is why the usual shapes are
+        # handled in place, and why Buffer and Allocation have no __init__.
         if type(shape) is int and shape > 0:
             nbytes = shape
         elif type(shape) is tuple:
@@ -52,13 +52,14 @@ class Heap:
         except (MemoryError, OverflowError) as error:
             self._report_oom(nbytes)
             raise MemoryError(f"out of {self.kind.name} memory: asked for {format_bytes(nbytes)}") from error
-        self.counter.allocate(nbytes)
+        allocation = Allocation()
+        allocation.memory = memory
+        self._counter.count_while_alive(allocation, nbytes)
         buffer = Buffer()
         buffer._heap = self
         buffer._shape = shape
         buffer._dtype = dtype
-        buffer._memory = memory
-        buffer._counted = nbytes
+        buffer._allocation = allocation
         return buffer
 
     def close(self) -> None:
@@ -72,7 +73,7 @@ class Heap:
             return self.allocate(extents, dtype)
         checked_itemsize(dtype)
         empty = Buffer()
-        empty._heap, empty._shape, empty._dtype, empty._memory, empty._counted = self, extents, dtype, None, 0
+        empty._heap, empty._shape, empty._dtype, empty._allocation = self, extents, dtype, None
         return empty
 
     def _open(self) -> Callable[..., core.Buffer]:

@@ -82,14 +82,19 @@ class BufferManager:
         with self._using(source, destination):
             read, written = self._view(source), self._view(destination)
             _check_match(read, written)
-            transfer.copy_bytes(read.ptr, written.ptr, read.size * read.dtype.itemsize, self.stream)
             foreign = [view for view in (read, written) if not isinstance(view, Buffer)]
             # Every other kind of buffer is freed in stream order, and so outlasts the copy by itself.
             pageable = any(isinstance(view, Buffer) and view.kind == "cpu" for view in (read, written))
-            if pageable or not (non_blocking or isinstance(written, Buffer)):
-                self.stream.sync()
-            elif foreign:
-                self._in_flight.hold(foreign, self.stream)
+            wait = True  # Until the arrays are held: after Ctrl-C, the caller may drop them at once.
+            try:
+                transfer.copy_bytes(read.ptr, written.ptr, read.size * read.dtype.itemsize, self.stream)
+                if not pageable and (non_blocking or isinstance(written, Buffer)):
+                    if foreign:
+                        self._in_flight.hold(foreign, self.stream)
+                    wait = False
+            finally:
+                if wait:
+                    self.stream.sync()
 
     def copy_from(self, source: Array, kind: str) -> Buffer:
         """Return a new buffer of `kind` with the shape, dtype and contents of `source`."""
@@ -148,10 +153,12 @@ class BufferManager:
         others = {array.lane for array in arrays if isinstance(array, Buffer)} - {self._lane}
         for other in others:
             self._lane.wait_for(other)
-        with current(self._lane.context):
-            yield
-        for other in others:
-            other.wait_for(self._lane)
+        try:
+            with current(self._lane.context):
+                yield
+        finally:
+            for other in others:
+                other.wait_for(self._lane)
 
 
 def _check_match(

@@ -29,7 +29,7 @@ def one_per_gpu(create: Callable[[core.Device], T], gpu: core.Device) -> T:
     key = create, gpu.device_id
     with _lock:
         if key not in _shared:
-            _shared[key] = create(gpu)
+            _shared.setdefault(key, create(gpu))  # A signal handler may have made one meanwhile.
         return cast(T, _shared[key])
 
 
@@ -138,11 +138,15 @@ class MemoryPool:
     def _call(self, function: Callable[..., tuple[Any, ...]], argument: object) -> Any:
         # In any other mode, a call on a pool breaks a graph capture that is under way on any thread.
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        previous = call(driver.cuThreadExchangeStreamCaptureMode, relaxed)
+        exchange = driver.cuThreadExchangeStreamCaptureMode
+        exchanged: list[tuple[Any, Any]] = []
         try:
+            exchanged.extend(map(exchange, [relaxed]))  # One step, so Ctrl-C cannot lose the previous mode.
             return call(function, self.handle, argument)
         finally:
-            call(driver.cuThreadExchangeStreamCaptureMode, previous)
+            for status, previous in exchanged:
+                if status == driver.CUresult.CUDA_SUCCESS:
+                    exchange(previous)
 
 
 def reported_pools() -> list[MemoryPool]:

@@ -41,11 +41,13 @@ def context_of(stream: core.Stream) -> int:
 @contextmanager
 def current(context: int) -> Iterator[None]:
     """Make `context` current for a while: the calling thread may have none, or that of another GPU."""
-    call(driver.cuCtxPushCurrent, context)
+    previous = call(driver.cuCtxGetCurrent)
+    # Unlike a push and a pop, the second call is right even if Ctrl-C kept the first from being made.
     try:
+        call(driver.cuCtxSetCurrent, context)
         yield
     finally:
-        call(driver.cuCtxPopCurrent)
+        driver.cuCtxSetCurrent(previous)
 
 
 def keep_freed_memory(pool: core.MemoryResource) -> core.MemoryResource:

@@ -1,6 +1,8 @@
 """Copies and fills of raw memory. The caller makes the stream's context current."""
 
+import contextlib
 import ctypes
+import os
 from collections import deque
 from typing import Any
 
@@ -46,22 +48,20 @@ class InFlight:
 
     def __init__(self) -> None:
         self._held: deque[tuple[core.Event, object]] = deque()
+        self._pid = os.getpid()
 
     def hold(self, arrays: object, stream: core.Stream) -> None:
         self.release_finished()
         self._held.append((stream.record(), arrays))
 
     def release_finished(self) -> None:
-        # Each entry is taken out before it is looked at, so that two threads never drop the wrong one.
-        while True:
-            try:
-                done, _ = oldest = self._held.popleft()
-            except IndexError:
-                return
-            if not done.is_done:
-                self._held.appendleft(oldest)
-                return
+        # An entry leaves only when it is done. These errors mean that none is left, or that another thread
+        # is releasing them too.
+        with contextlib.suppress(IndexError, ValueError):
+            while (oldest := self._held[0])[0].is_done:
+                self._held.remove(oldest)
 
     def __del__(self) -> None:
-        for done, _ in self._held:
-            done.sync()
+        if self._pid == os.getpid():  # A forked child cannot use CUDA.
+            for done, _ in self._held:
+                done.sync()
