@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# cuda-core needs Python 3.11.
+CUDA_EXTRA := $(shell $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) and print(".venv/.has-cuda")')
+OLDEST_PYTHON := .venv/python3.10
 
-.PHONY: run demo test test-deploy soak lint generated bench
+.PHONY: run demo test test-pythons test-deploy soak lint generated bench
 
 run: .venv/.has-core  ## Serve this machine's GPUs at http://127.0.0.1:9478
 	$(BIN)/gpumemd serve $(ARGS)
@@ -9,8 +12,12 @@ run: .venv/.has-core  ## Serve this machine's GPUs at http://127.0.0.1:9478
 demo: .venv/.has-core  ## Serve a simulated node
 	$(BIN)/gpumemd serve --demo $(ARGS)
 
-test: .venv/.has-test
+test: .venv/.has-test $(CUDA_EXTRA)
 	$(BIN)/pytest --numprocesses 4 --dist loadgroup $(ARGS)
+
+# conda-forge builds for an old C library, so its Pythons lack some of the functions in `os`.
+test-pythons: $(OLDEST_PYTHON)/.has-gpumemd  ## The daemon and `run` on conda-forge's Python 3.10. Needs micromamba
+	$(OLDEST_PYTHON)/bin/pytest --numprocesses 2 tests/nvml tests/test_counters.py tests/daemon/test_memory.py tests/pools/test_run.py $(ARGS)
 
 test-deploy: .venv/.has-test .venv/.has-deploy  ## Needs the tools that .ci/install-deploy-tools installs
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest tests/deploy $(ARGS)
@@ -28,6 +35,13 @@ generated: .venv/.has-test  ## Rewrite the golden scrape and the table in docs/m
 
 bench: .venv/.has-bench  ## Measure beside nvitop-exporter, on whichever NVML is installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+$(OLDEST_PYTHON)/bin/pip:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(OLDEST_PYTHON) --override-channels --channel conda-forge python=3.10 pip
+
+$(OLDEST_PYTHON)/.has-gpumemd: pyproject.toml | $(OLDEST_PYTHON)/bin/pip
+	$(OLDEST_PYTHON)/bin/pip install --quiet --editable . httpx hypothesis pytest pytest-timeout pytest-xdist
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
