@@ -9,7 +9,7 @@ from gpumemd.cli.views.options import daemon_options
 
 @click.command()
 @click.argument("incident_id", metavar="[ID]", required=False)
-@click.option("--since", metavar="TIME", help="An age such as 12h, an ISO 8601 time or Unix seconds.")
+@click.option("--since", metavar="TIME", help="An age such as 12h, a date, an ISO 8601 time or Unix seconds.")
 @click.option("--until", metavar="TIME", help="Like --since.")
 @click.option("--gpu", help="Only on the GPU with this index or UUID.")
 @click.option("--pid", type=int, help="Only of this process.")
@@ -23,10 +23,10 @@ from gpumemd.cli.views.options import daemon_options
 def incidents(incident_id: str | None, limit: int, url: str, token_file: str | None, **filters: Any) -> None:
     """List incidents with their verdicts, or explain the one with this ID."""
     # Imported here, so that `gpumemd --help` need not wait for rich.
+    from gpumemd.accounting.wording import STORE_DOWN
     from gpumemd.cli.views.incident_text import account, listing
     from gpumemd.cli.views.layout import open_console, show, width_of
     from gpumemd.cli.views.remote import RemoteDaemon
-    from gpumemd.cli.views.words import STORE_DOWN
 
     is_filtered = any(value is not None for value in filters.values())
     if incident_id and is_filtered:

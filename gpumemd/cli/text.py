@@ -1,6 +1,9 @@
 """Text for terminals."""
 
+from gpumemd.model import Owner
 from gpumemd.units import format_bytes
+
+SIMULATED = "SIMULATED: these figures are made up."
 
 
 def printable(text: str) -> str:
@@ -10,3 +13,11 @@ def printable(text: str) -> str:
 
 def size_or_dash(size: int | None) -> str:
     return "-" if size is None else format_bytes(size)
+
+
+def or_dash(value: str | int | None) -> str:
+    return "-" if value is None else str(value)
+
+
+def owner_or_dash(owner: Owner | None) -> str:
+    return "-" if owner in (None, Owner()) else str(owner)

@@ -19,7 +19,7 @@ def top(once: bool, url: str, token_file: str | None) -> None:
 
     daemon, console = RemoteDaemon(url, token_file), open_console()
     if once or not (os.isatty(0) and os.isatty(1)) or console.is_dumb_terminal:
-        status, gpus, processes = overview(daemon.snapshot(), width_of(console))
+        status, gpus, processes = overview(daemon.view_snapshot(), width_of(console))
         show(console, status + gpus + processes)
     else:
         from gpumemd.cli.views.live import LiveView

@@ -6,12 +6,16 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel
 
 from gpumemd import reports
+from gpumemd.accounting.rows import ViewSnapshot, for_views
 from gpumemd.accounting.series import HISTORY_SECONDS
 from gpumemd.daemon.daemon import Daemon
 from gpumemd.errors import Refusal
-from gpumemd.model import Exit, Gpu, Host, Incident, PoolClient, Process, Series, Snapshot, TrimResult
+from gpumemd.model import Exit, Gpu, Host, Incident, PoolClient, Process, Series, TrimResult
+from gpumemd.selection import Selection
 from gpumemd.web.filters import ByGpu, ByOwner, ByTime, only_supported_filters, with_whole_cards
 from gpumemd.web.responses import JSON, JsonWriter
+
+_RECENT_INCIDENTS = 200
 
 
 class Problem(BaseModel):
@@ -55,10 +59,18 @@ def _takes(model: type[BaseModel], required: bool) -> dict[str, Any]:
 REQUEST_MODELS: list[type[BaseModel]] = [reports.Report, reports.TrimRequest]
 
 
-@router.get("/snapshot", response_model=Snapshot)
-async def snapshot(daemon: TheDaemon, json: TheWriter) -> Response:
+@router.get("/snapshot", response_model=ViewSnapshot)
+async def snapshot(
+    daemon: TheDaemon,
+    json: TheWriter,
+    rows: Annotated[bool, Query(description="Whether to add what `top` and the page show.")] = False,
+) -> Response:
     """The whole node at one moment."""
-    return json.record(lambda: daemon.snapshot)
+    if not rows:
+        return json.record(lambda: daemon.snapshot)
+    failures = sum(gpu.oom_events for gpu in daemon.snapshot.gpus)
+    recent = await daemon.store.incidents(Selection(limit=_RECENT_INCIDENTS)) if failures else []
+    return json.record(lambda: for_views(daemon.snapshot, recent))
 
 
 @router.get("/host", response_model=Host)

@@ -1,5 +1,6 @@
 """The HTTP application: metrics, probes, the JSON routes and the page."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import ClientDisconnect
 
 from gpumemd import __version__
+from gpumemd.accounting import wording
 from gpumemd.daemon.daemon import Daemon
 from gpumemd.errors import Refusal
 from gpumemd.web import api
@@ -72,6 +74,7 @@ def create_app(daemon: Daemon, access: Access, max_pids: int) -> FastAPI:
     for route in (metrics, healthz, readyz, livez):
         app.add_route(f"/{route.__name__}", route)
     app.add_route("/", page)
+    app.add_route("/static/wording.js", _wording)
     app.include_router(api.router)
     app.mount("/static", _Assets(directory=_STATIC))
 
@@ -93,6 +96,17 @@ def create_app(daemon: Daemon, access: Access, max_pids: int) -> FastAPI:
     app.add_middleware(Guard, access=access)
     app.add_middleware(HeadLimit)
     return app
+
+
+async def _wording(_: Request) -> Response:
+    tables = {
+        "KINDS": {key: each._asdict() for key, each in wording.KINDS.items()},
+        "CAUSES": {key: each.long for key, each in wording.CAUSES.items()},
+        "ROLES": wording.ROLES,
+        "STORE_DOWN": wording.STORE_DOWN,
+    }
+    module = "".join(f"export const {name} = {json.dumps(table)};\n" for name, table in tables.items())
+    return Response(module, media_type="text/javascript", headers=_PAGE_HEADERS)
 
 
 def _probe(problem: str | None) -> Response:

@@ -2,6 +2,8 @@
 
 import pynvml
 
+from gpumemd import model
+from gpumemd.accounting.rows import for_views
 from gpumemd.units import GIB
 from harness import pool, wait_for
 
@@ -64,3 +66,34 @@ def serve_without_store(serve, scratch):
     daemon = serve("--state-dir", scratch / "file" / "state")
     wait_for(lambda: not daemon.get("/v1/snapshot")["store_up"])
     return daemon
+
+
+def caught_failure():
+    """As records: a rank caught five failures, and its agent has a problem and no pools."""
+    owner = model.Owner("ada")
+    gpu = model.Gpu(
+        gpu=0, up=True, unified=False, memory=model.GpuMemory(), sensors=model.Sensors(), mig=(),
+        oom_events=5, xid_events=0, simulated=False,
+    )  # fmt: skip
+    process = model.Process(
+        pid=7, name="train.py", rank=0, worker=True, owner=owner,
+        gpus=(model.Holding(gpu=0),), simulated=False,
+    )  # fmt: skip
+    client = model.PoolClient(
+        id="7", name="agent", pid=7, owner=owner, transport="socket", allow_trim=False, reported_at=1,
+        pools=(), counters={}, problems=("the jax adapter failed",), simulated=False,
+    )  # fmt: skip
+    snapshot = model.Snapshot(
+        time=1, sampled_at=1, interval_seconds=1, peak_window_seconds=120, version="0", simulated=False,
+        nvml_up=True, store_up=True, oom_events_on_unknown_gpus=0, host=model.Host(2, 1),
+        gpus=(gpu,), processes=(process,), workloads=(), clients=(client,),
+    )  # fmt: skip
+    holders = (
+        model.Holder(pid=7, owner=owner, role="victim"),
+        model.Holder(pid=8, owner=owner, role="same_job"),
+    )
+    incident = model.Incident(
+        id="0badf00d", kind="oom", fatal=False, time=1, last_time=2, count=5, gpu=0, mig_uuid="MIG-1", pid=7,
+        cause="leak", verdict="It could not get 1 GiB.", advice="Drop what each step keeps.", holders=holders,
+    )  # fmt: skip
+    return for_views(snapshot, [incident]), incident

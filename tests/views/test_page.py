@@ -1,15 +1,18 @@
 import re
 import shutil
 import signal
+from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
 import pynvml
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from pydantic import TypeAdapter
 from scenes import (
     MARKUP,
     UNSEEN_GPU,
     add_unusual_gpus,
+    caught_failure,
     crowd_out,
     raise_xids,
     serve_without_store,
@@ -65,7 +68,7 @@ def test_shows_the_ledger_of_a_gpu_its_process_and_its_pools(node, gpu, daemon, 
     assert [share_of_bar(page, part) for part in ("live", "cached", "other")] == [20 / 80, 8 / 80, 2 / 80]
     sizes = ["30.0 GiB", "20.0 GiB", "8.0 GiB", "2.0 GiB", "50.0 GiB"]
     expect(cells(page, "train.py")).to_have_text(
-        ["train.py", str(pid), "Slurm job 7", "0", *sizes, "40%", "1.0 GiB"]
+        ["train.py", str(pid), re.compile("Slurm job 7 · "), "0", *sizes, "40%", "1.0 GiB"]
     )
     expect(page.locator("tbody", has_text="train.py").locator(".pool .text")).to_have_text(
         ["pytorch", "kv in pytorch"]
@@ -246,7 +249,7 @@ def test_tells_of_each_thing_that_is_down(node, gpu, serve, scratch, page):
 
 
 def test_tells_when_the_last_sample_is_old(daemon, page):
-    snapshot = daemon.get("/v1/snapshot")
+    snapshot = daemon.get("/v1/snapshot", rows=True)
     snapshot["sampled_at"] = snapshot["time"] - 9
     page.route("**/v1/snapshot*", lambda route: route.fulfill(json=snapshot))
     page.goto(daemon.url)
@@ -271,3 +274,41 @@ def test_takes_the_token_as_a_password(gpu, serve, page):
     daemon = serve("--token-for-reads")
     page.goto(daemon.url.replace("://", f"://anyone:{TOKEN}@"))
     expect(page.locator(".plot")).to_be_visible()
+
+
+def test_shows_ranks_problems_advice_and_a_caught_failure(daemon, page):
+    snapshot, incident = caught_failure()
+    for path, record in {"snapshot?*": snapshot, "incidents?*": [incident], "incidents/*": incident}.items():
+        body = TypeAdapter(Any).dump_json(record, exclude_none=True)
+        page.route(f"**/v1/{path}", lambda route, _, body=body: route.fulfill(body=body))
+    page.goto(daemon.url)
+    expect(page.locator(".gpu .chip")).to_have_text(["5 caught OOMs"])
+    expect(cells(page, "train.py").first).to_have_text("train.py rank 0, worker")
+    expect(page.locator(".problem")).to_have_text("Reports a problem: the jax adapter failed")
+    expect(page.locator("a.incident .advice")).to_have_text(incident.advice)
+    assert page.locator(".chip.bad").count() == 0
+
+    page.locator("a.incident").click()
+    view = page.locator("#incident")
+    expect(view.locator(".chip")).to_have_text(
+        ["Caught OOM", "GPU 0", "A leak", "5 times", "caught it", "same job"]
+    )
+    expect(view.locator(".facts")).to_contain_text(re.compile("went on.*MIG-1"))
+    assert page.locator(".chip.bad").count() == 0
+
+
+def test_the_filter_matches_users_clients_and_gpus(node, gpu, serve, page):
+    first = node.start_process("one", uid=4321, cgroup=node.start_pod("ml", "p", "main"))
+    gpu.hold(first, 2 * GIB)
+    node.add_gpu().hold(node.start_process("two"), GIB)
+    daemon = serve()
+    daemon.put("trainer", pid=first, pools=[pool(gpu=gpu.uuid)])
+    page.goto(daemon.url)
+    for words, name in {
+        "4321": "one",
+        "GPU 1": "two",
+        "trainer gpu0": "one",
+        node.gpus[1].uuid: "two",
+    }.items():
+        page.get_by_role("searchbox").fill(words)
+        expect(page.locator(".process td:first-child")).to_have_text([name])

@@ -73,5 +73,9 @@ def test_loads_only_what_it_needs(daemon):
             "pydantic",
         }
 
-    assert imported("top", "--url", daemon.url) == imported("incidents", "--url", daemon.url) == {"rich"}
+    assert (
+        imported("top", "--url", daemon.url)
+        == imported("incidents", "--url", daemon.url)
+        == {"pydantic", "rich"}
+    )
     assert imported("--help") == set()

@@ -116,7 +116,7 @@ def test_tells_that_nvml_is_down(node, serve):
 
 
 def test_tells_when_the_last_sample_is_old(daemon):
-    snapshot = RemoteDaemon(daemon.url, None).snapshot()
+    snapshot = RemoteDaemon(daemon.url, None).view_snapshot()
 
     def status(age):
         lines = overview(replace(snapshot, sampled_at=snapshot.time - age), 80).status

@@ -1,6 +1,6 @@
 """A GPU's ledger as a bar. Each part has its own character, so the bar reads without colour too."""
 
-from gpumemd.cli.views.layout import Line, styled
+from gpumemd.cli.views.layout import StyledLine, styled
 from gpumemd.model import GpuMemory
 
 _LOOKS = {
@@ -15,23 +15,18 @@ _LOOKS = {
 _UNKNOWN = ("-", "bright_black")
 
 
-def legend() -> Line:
+def legend() -> StyledLine:
     return [part for name, look in _LOOKS.items() for part in styled(*look) + styled(f" {name}  ", "dim")]
 
 
-def bar(memory: GpuMemory, scale: int, cells: int) -> Line:
+def bar(memory: GpuMemory, scale: int, cells: int) -> StyledLine:
     """`scale` bytes fill it."""
-    live, cached = memory.pool_used_bytes or 0, memory.pool_cached_bytes or 0
-    unattributed = memory.unattributed_bytes or 0
-    in_processes = memory.processes_bytes or 0
-    if memory.used_bytes is not None:
-        in_processes = memory.used_bytes - unattributed
     parts = {
         "driver": memory.driver_reserved_bytes or 0,
-        "live": live,
-        "cached": cached,
-        "other": max(in_processes - live - cached, 0),
-        "unattributed": unattributed,
+        "live": memory.pool_used_bytes or 0,
+        "cached": memory.pool_cached_bytes or 0,
+        "other": memory.other_bytes or 0,
+        "unattributed": memory.unattributed_bytes or 0,
         "free": memory.free_bytes or 0,
     }
 

@@ -4,19 +4,11 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from gpumemd.cli.text import size_or_dash
-from gpumemd.cli.views.layout import Column, Line, paragraph, styled, table
-from gpumemd.cli.views.words import SIMULATED, or_dash, owner_or_dash
+from gpumemd.accounting.wording import CAUSES, KINDS, ROLES, KindWording
+from gpumemd.cli.text import SIMULATED, or_dash, owner_or_dash, size_or_dash
+from gpumemd.cli.views.layout import Column, StyledLine, paragraph, styled, table
 from gpumemd.model import Holder, Incident
 
-_KINDS = {"oom": "out of memory", "suspected_oom": "inferred OOM", "xid": "Xid error", "gpu_lost": "GPU lost"}
-_CAUSES = {
-    "neighbor": "neighbour",
-    "own_growth": "own growth",
-    "too_large": "too large",
-    "own_limit": "own limit",
-    "unknown": "not known",
-}
 _LIST_COLUMNS = [
     *(Column(title, is_text=True) for title in ("ID", "TIME", "WHAT")),
     Column("GPU"),
@@ -39,24 +31,25 @@ def _when(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
 
 
-def _kind(incident: Incident) -> str:
-    return _KINDS.get(incident.kind, incident.kind)
+def _kind(incident: Incident) -> KindWording:
+    outcome = {True: "fatal", False: "caught", None: ""}[incident.fatal]
+    return KINDS.get(f"{incident.kind} {outcome}", KINDS[incident.kind])
 
 
-def _cause(incident: Incident) -> str:
-    return _CAUSES.get(incident.cause, incident.cause)
+def _colour(incident: Incident) -> str:
+    return "red" if _kind(incident).grave else "yellow"
 
 
-def listing(incidents: Sequence[Incident], width: int) -> Iterator[Line]:
+def listing(incidents: Sequence[Incident], width: int) -> Iterator[StyledLine]:
     """A row for each, with its verdict below."""
     rows = [
         [
             styled(incident.id, "bold"),
             styled(_when(incident.time)),
-            styled(_kind(incident), "yellow" if incident.inferred else "red"),
+            styled(_kind(incident).name, _colour(incident)),
             styled(or_dash(incident.gpu)),
             styled(str(incident.count)),
-            styled(_cause(incident)) + styled("  SIMULATED" * incident.simulated, "bold magenta"),
+            styled(CAUSES[incident.cause].short) + styled("  SIMULATED" * incident.simulated, "bold magenta"),
         ]
         for incident in incidents
     ]
@@ -65,16 +58,18 @@ def listing(incidents: Sequence[Incident], width: int) -> Iterator[Line]:
     for incident, line in zip(incidents, lines, strict=True):
         yield line
         yield from paragraph(incident.verdict, width, indent=2)
+        yield from paragraph(incident.advice or "", width, "cyan", indent=2)
         yield []
 
 
-def account(incident: Incident, daemon_url: str, width: int) -> Iterator[Line]:
+def account(incident: Incident, daemon_url: str, width: int) -> Iterator[StyledLine]:
     """The verdict, and the figures behind it."""
-    yield styled(f"Incident {incident.id}", "bold") + styled(f"  {_kind(incident)}", "red")
+    yield styled(f"Incident {incident.id}", "bold") + styled(f"  {_kind(incident).name}", _colour(incident))
     if incident.simulated:
         yield from paragraph(SIMULATED, width, "bold magenta")
     yield []
     yield from paragraph(incident.verdict, width, "bold")
+    yield from paragraph(incident.advice or "", width, "cyan")
     yield []
     repeats = f", {incident.count} times until {_when(incident.last_time)}" if incident.count > 1 else ""
     used, capacity, free = map(
@@ -83,14 +78,15 @@ def account(incident: Incident, daemon_url: str, width: int) -> Iterator[Line]:
     facts = {
         "Time": _when(incident.time) + repeats,
         "GPU": "  ".join(str(name) for name in (incident.gpu, incident.uuid) if name is not None) or "-",
-        "Cause": _cause(incident),
+        "MIG": incident.mig_uuid,
+        "Outcome": _kind(incident).outcome,
+        "Cause": CAUSES[incident.cause].short,
         "Requested": size_or_dash(incident.requested_bytes),
         "Used": f"{used} of {capacity}",
         "Free": free,
         "Page": f"{daemon_url}/#incident/{incident.id}",
     }
-    for name, fact in facts.items():
-        yield styled(f"{name:<11}", "dim") + styled(fact)
+    yield from (styled(f"{name:<11}", "dim") + styled(fact) for name, fact in facts.items() if fact)
     if incident.holders:
         yield []
         sparklines = _sparklines(incident)
@@ -98,12 +94,14 @@ def account(incident: Incident, daemon_url: str, width: int) -> Iterator[Line]:
         yield from table(_HOLDER_COLUMNS, rows, width)
 
 
-def _holder_cells(incident: Incident, holder: Holder) -> list[Line]:
+def _holder_cells(incident: Incident, holder: Holder) -> list[StyledLine]:
     role = []
     if holder.name == incident.name and holder.pid == incident.pid and (holder.name or holder.pid):
-        role = styled("ended" if incident.inferred else "failed", "bold red")
+        role = styled(_kind(incident).victim, f"bold {_colour(incident)}")
     elif holder.pid and holder.pid == incident.culprit_pid:
         role = styled("culprit", "bold yellow")
+    elif holder.role:
+        role = styled(ROLES[holder.role], "bold yellow" if holder.role == "culprit" else "dim")
     live, reserved = holder.pool_used_bytes, holder.pool_reserved_bytes
     cached = None if live is None or reserved is None else reserved - live
     return [
@@ -115,7 +113,7 @@ def _holder_cells(incident: Incident, holder: Holder) -> list[Line]:
     ]
 
 
-def _sparklines(incident: Incident) -> dict[int | None, Line]:
+def _sparklines(incident: Incident) -> dict[int | None, StyledLine]:
     """By PID. Each cell is the maximum of its seconds, and all share one scale."""
     maxima: dict[int | None, dict[int, int]] = defaultdict(dict)
     for series in incident.timeline or ():

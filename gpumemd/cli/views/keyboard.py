@@ -11,9 +11,9 @@ import tty
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-Event = Literal["quit", "suspend", "resize", "up", "down", "page up", "page down", "home", "end"]
+TerminalEvent = Literal["quit", "suspend", "resize", "up", "down", "page up", "page down", "home", "end"]
 
-_KEYS: dict[Event, bytes] = {
+_KEYS: dict[TerminalEvent, bytes] = {
     "up": rb"k|\x1b[\[O]A",
     "down": rb"j|\x1b[\[O]B",
     "page up": rb"b|\x1b\[5~",
@@ -23,16 +23,20 @@ _KEYS: dict[Event, bytes] = {
     "quit": rb"[qQ]",
 }
 _ONE_KEY = rb"\x1b[\[O][0-9;]*.|."
-_SIGNALS: dict[int, Event] = {signal.SIGTERM: "quit", signal.SIGTSTP: "suspend", signal.SIGWINCH: "resize"}
+_SIGNALS: dict[int, TerminalEvent] = {
+    signal.SIGTERM: "quit",
+    signal.SIGTSTP: "suspend",
+    signal.SIGWINCH: "resize",
+}
 
 
 @contextlib.contextmanager
-def keyboard() -> Iterator[Callable[[float], list[Event]]]:
+def keyboard() -> Iterator[Callable[[float], list[TerminalEvent]]]:
     """Gives a function that waits up to some seconds for events. Leaves the terminal as it was found."""
     keys = sys.stdin.fileno()
     signals, signals_in = os.pipe()
 
-    def wait(seconds: float) -> list[Event]:
+    def wait(seconds: float) -> list[TerminalEvent]:
         ready, _, _ = select.select([signals, keys], [], [], max(seconds, 0))
         if signals in ready:
             return [_SIGNALS[number] for number in os.read(signals, 64)]
@@ -52,7 +56,7 @@ def keyboard() -> Iterator[Callable[[float], list[Event]]]:
         yield wait
 
 
-def _events_of(typed: bytes) -> list[Event]:
+def _events_of(typed: bytes) -> list[TerminalEvent]:
     return [
         event
         for key in re.findall(_ONE_KEY, typed)

@@ -16,7 +16,7 @@ from rich.style import Style
 
 from gpumemd.cli.text import printable
 
-Line = list[Segment]
+StyledLine = list[Segment]
 
 _GAP = 2
 _ROOMY_TEXT = 24  # Text that is longer is cut before a column is dropped for it.
@@ -24,12 +24,12 @@ _SHORTEST_TEXT = 8
 _UNLIMITED = sys.maxsize
 
 
-def styled(text: str, style: str = "") -> Line:
+def styled(text: str, style: str = "") -> StyledLine:
     """All text comes through here, so that no name can carry a terminal escape."""
     return [Segment(text if text.isprintable() else printable(text), Style.parse(style) if style else None)]
 
 
-def paragraph(text: str, width: int, style: str = "", indent: int = 0) -> list[Line]:
+def paragraph(text: str, width: int, style: str = "", indent: int = 0) -> list[StyledLine]:
     lines = textwrap.wrap(printable(text), max(width - indent, 1), break_on_hyphens=False)
     return [styled(" " * indent) + styled(line, style) for line in lines]
 
@@ -42,14 +42,14 @@ class Column(NamedTuple):
     expendable: int = 0
 
 
-def table(columns: Sequence[Column], rows: Iterable[Sequence[Line]], width: int) -> list[Line]:
+def table(columns: Sequence[Column], rows: Iterable[Sequence[StyledLine]], width: int) -> list[StyledLine]:
     """The heading, and a line for each row."""
     cells = [[styled(column.title, "bold") for column in columns], *rows]
     natural = [max(Segment.get_line_length(row[i]) for row in cells) for i in range(len(columns))]
     widths = _fit(columns, natural, width)
     lines = []
     for row in cells:
-        line: Line = []
+        line: StyledLine = []
         for i, room in widths.items():
             spare = room - Segment.get_line_length(row[i])
             cell = row[i] if spare >= 0 else _cut(row[i], room)
@@ -77,7 +77,7 @@ def _fit(columns: Sequence[Column], natural: Sequence[int], width: int) -> dict[
     return widths
 
 
-def _cut(cell: Line, room: int) -> Line:
+def _cut(cell: StyledLine, room: int) -> StyledLine:
     """In the middle, since names often differ only at their end: "Slurm…b 4243"."""
     length, kept = Segment.get_line_length(cell), (room - 1) // 2
     head, _, tail = Segment.divide(cell, [kept, length - (room - 1 - kept), length])
@@ -95,5 +95,5 @@ def width_of(console: Console) -> int:
     return console.width if console.is_terminal else _UNLIMITED
 
 
-def show(console: Console, lines: Iterable[Line]) -> None:
+def show(console: Console, lines: Iterable[StyledLine]) -> None:
     console.print(SegmentLines(lines, new_lines=True), end="", crop=False)

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.segment import SegmentLines
 
-from gpumemd.cli.views.keyboard import Event, keyboard
-from gpumemd.cli.views.layout import Line, paragraph, styled
+from gpumemd.cli.views.keyboard import TerminalEvent, keyboard
+from gpumemd.cli.views.layout import StyledLine, paragraph, styled
 from gpumemd.cli.views.overview import overview
 from gpumemd.cli.views.remote import RemoteDaemon
 from gpumemd.errors import GpumemdError
@@ -20,7 +20,7 @@ _REFRESH_SECONDS = 1.0
 class LiveView:
     def __init__(self, daemon: RemoteDaemon, console: Console) -> None:
         self._daemon, self._console = daemon, console
-        self._snapshot = daemon.snapshot()
+        self._snapshot = daemon.view_snapshot()
         self._problem: str | None = None
         self._scrolled = 0
         self._lay_out()
@@ -29,7 +29,7 @@ class LiveView:
         while self._run_until_left() == "suspend":
             os.kill(os.getpid(), signal.SIGSTOP)
 
-    def _run_until_left(self) -> Event:
+    def _run_until_left(self) -> TerminalEvent:
         with keyboard() as wait, Live(console=self._console, screen=True, auto_refresh=False) as screen:
             due = time.monotonic() + _REFRESH_SECONDS
             while True:
@@ -44,7 +44,7 @@ class LiveView:
 
     def _refresh(self) -> None:
         try:
-            self._snapshot, self._problem = self._daemon.snapshot(), None
+            self._snapshot, self._problem = self._daemon.view_snapshot(), None
         except GpumemdError as error:
             self._problem = f"STALE: these are the last figures, as {error}"
         self._lay_out()
@@ -57,7 +57,7 @@ class LiveView:
         self._room = max(height - len(self._status) - 1, 1)
         self._scroll(0)
 
-    def _react(self, event: Event) -> None:
+    def _react(self, event: TerminalEvent) -> None:
         if event == "resize":
             self._lay_out()
             return
@@ -75,7 +75,7 @@ class LiveView:
     def _scroll(self, lines: int) -> None:
         self._scrolled = max(min(self._scrolled + lines, len(self._body) - self._room), 0)
 
-    def _visible_lines(self) -> list[Line]:
+    def _visible_lines(self) -> list[StyledLine]:
         shown = self._body[self._scrolled : self._scrolled + self._room]
         if self._scrolled > self._heading:
             shown[0] = self._body[self._heading]

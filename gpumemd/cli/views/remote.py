@@ -1,22 +1,30 @@
 """Reads a daemon's JSON over HTTP."""
 
+import functools
 import ipaddress
 import json
 from collections.abc import Mapping
 from http.client import HTTPException
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from urllib.error import HTTPError
 from urllib.parse import quote, urlencode, urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
+from pydantic import TypeAdapter, ValidationError
+
+from gpumemd.accounting.rows import ViewSnapshot
 from gpumemd.cli.text import printable
-from gpumemd.cli.views.records import decoder
 from gpumemd.errors import GpumemdError
 from gpumemd.model import Incident, Snapshot
 
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 5
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
 
 
 def _is_this_machine(host: str) -> bool:
@@ -37,6 +45,9 @@ class RemoteDaemon:
     def snapshot(self) -> Snapshot:
         return self._get(Snapshot, "snapshot")
 
+    def view_snapshot(self) -> ViewSnapshot:
+        return self._get(ViewSnapshot, "snapshot?rows=true")
+
     def incidents(self, filters: Mapping[str, Any]) -> list[Incident]:
         given = {name: value for name, value in filters.items() if value is not None}
         return self._get(list[Incident], f"incidents?{urlencode(given, errors='replace')}")
@@ -47,8 +58,8 @@ class RemoteDaemon:
     def _get(self, kind: type[T], path: str) -> T:
         body = self._fetch(path)
         try:
-            record: T = decoder(kind)(json.loads(body))
-        except (ValueError, TypeError, AttributeError):
+            record: T = _adapter(cast(Any, kind)).validate_json(body)
+        except ValidationError:
             raise GpumemdError(f"what answers at {self.url} is not gpumemd, or another version") from None
         return record
 

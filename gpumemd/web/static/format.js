@@ -29,6 +29,13 @@ export function ownerName(owner = {}) {
   return owner.user && `user ${owner.user}`;
 }
 
+/** With the user, where the owner is a pod, container or Slurm job. */
+export function ownerAndUser(owner = {}) {
+  const [name, user] = [ownerName(owner), ownerName({ user: owner.user })];
+  return name === user ? name : dotted(name, owner.user);
+}
+
+export const capitalized = (text) => text && text[0].toUpperCase() + text.slice(1);
 export const poolName = (name, within) => (within ? `${name} in ${within}` : name);
 export const migPlace = (gpu, position) => `${gpu.gpu}:${position}`;
 export const shortUuid = (uuid) => uuid.slice(0, 12);

@@ -17,15 +17,16 @@ function sensorText({ utilization_ratio: busy, temperature_celsius: celsius, pow
   );
 }
 
-function heading(gpu) {
-  const chip = (text) => el("a", { class: "chip bad", href: "#incidents" }, text);
+function heading(gpu, caught) {
+  const chip = (text, look = "bad") => el("a", { class: `chip ${look}`, href: "#incidents" }, text);
   return el(
     "header",
     {},
     el("h3", { title: gpu.uuid }, `GPU ${gpu.gpu}`),
     el("span", { class: "muted" }, gpu.name),
     !gpu.up && chip("down"),
-    gpu.oom_events > 0 && chip(counted(gpu.oom_events, "OOM")),
+    gpu.oom_events > caught && chip(counted(gpu.oom_events - caught, "OOM")),
+    caught > 0 && chip(counted(caught, "caught OOM"), "warn"),
     gpu.xid_events > 0 && chip(counted(gpu.xid_events, "Xid")),
     el("span", { class: "muted aside" }, sensorText(gpu.sensors)),
   );
@@ -57,7 +58,7 @@ function migInstance(place, { uuid, used_bytes, capacity_bytes }) {
     "div",
     { class: "mig" },
     el("span", { title: uuid }, `${place} `, el("span", { class: "muted" }, shortUuid(uuid))),
-    ledgerBar({ used_bytes }, capacity_bytes),
+    ledgerBar({ other_bytes: used_bytes }, capacity_bytes),
     el("span", {}, `${bytes(used_bytes)} of ${bytes(capacity_bytes)}`),
   );
 }
@@ -77,7 +78,7 @@ export class GpuCards {
       if (gpu.up) card.capacity = gpu.memory.capacity_bytes; // A GPU that is down keeps its scale.
       patch(
         card.figures,
-        heading(gpu),
+        heading(gpu, snapshot.caught_oom_events[gpu.gpu]),
         gpu.note &&
           el(
             "p",

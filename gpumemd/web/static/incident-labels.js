@@ -1,25 +1,24 @@
 // How incidents are labelled and addressed.
 
 import { el } from "./dom.js";
+import { capitalized } from "./format.js";
+import { CAUSES, KINDS } from "./wording.js";
 
-const KINDS = { oom: "Out of memory", suspected_oom: "Inferred OOM", xid: "Xid error", gpu_lost: "GPU lost" };
-const CAUSES = {
-  neighbor: "A neighbour grew",
-  own_growth: "The job itself grew",
-  fragmentation: "Fragmentation",
-  too_large: "Could never fit",
-  own_limit: "Its own limit",
-};
+const OUTCOMES = { true: "fatal", false: "caught" };
 
 export const incidentLink = (id) => `#incident/${id}`;
 export const linkedIncident = () => location.hash.match(/^#incident\/(\w+)/)?.[1];
 
+export const wordingOf = ({ kind, fatal }) => KINDS[`${kind} ${OUTCOMES[fatal]}`] ?? KINDS[kind];
+export const lookOf = (incident) => (wordingOf(incident).grave ? "bad" : "warn");
+export const adviceOf = ({ advice }) => advice && el("p", { class: "advice" }, advice);
+
 export function incidentChips(incident) {
   const chip = (text, look = "") => text && el("span", { class: `chip ${look}` }, text);
   return [
-    chip(KINDS[incident.kind], incident.inferred ? "warn" : "bad"),
+    chip(capitalized(wordingOf(incident).name), lookOf(incident)),
     chip(incident.gpu !== undefined && `GPU ${incident.gpu}`),
-    chip(CAUSES[incident.cause]),
+    chip(capitalized(CAUSES[incident.cause])),
     chip(incident.count > 1 && `${incident.count} times`),
     chip(incident.simulated && "Simulated", "simulated"),
   ];

@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { el, onPress, patch } from "./dom.js";
 import { dayAndClock } from "./format.js";
-import { incidentChips, incidentLink } from "./incident-labels.js";
+import { adviceOf, incidentChips, incidentLink } from "./incident-labels.js";
 
 const FIRST_FEW = 5;
 const MOST = 9999;
@@ -19,6 +19,7 @@ function entry(incident) {
       el("time", { class: "muted aside" }, dayAndClock(incident.time)),
     ),
     el("p", {}, incident.verdict),
+    adviceOf(incident),
   );
 }
 

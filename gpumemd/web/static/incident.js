@@ -2,17 +2,18 @@
 
 import { Refusal, get } from "./api.js";
 import { el } from "./dom.js";
-import { UNKNOWN, bytes, dayAndClock, ownerName, poolName } from "./format.js";
+import { UNKNOWN, bytes, capitalized, dayAndClock, ownerAndUser, poolName } from "./format.js";
 import { endOf, merged } from "./history.js";
-import { incidentChips } from "./incident-labels.js";
+import { adviceOf, incidentChips, lookOf, wordingOf } from "./incident-labels.js";
 import { stackOf } from "./stack.js";
 import { Timeline } from "./timeline.js";
+import { ROLES } from "./wording.js";
 
 const LOOKBACK_SECONDS = 60;
 
 const section = (title, content) => el("section", {}, el("header", {}, el("h2", {}, title)), content);
 
-/** A client that gave no PID is known by its name. */
+/** Whether a series is of the process that failed. A client that gave no PID is known by its name. */
 const isSubject = (incident, { pid, name }) =>
   incident.pid ? pid === incident.pid : name && name === incident.name;
 
@@ -20,10 +21,12 @@ function summary(incident) {
   const facts = {
     Time: dayAndClock(incident.time),
     "Last time": incident.count > 1 && dayAndClock(incident.last_time),
+    Outcome: capitalized(wordingOf(incident).outcome),
     Requested: bytes(incident.requested_bytes),
     Free: bytes(incident.free_bytes),
     Used: `${bytes(incident.used_bytes)} of ${bytes(incident.capacity_bytes)}`,
     GPU: incident.uuid ?? UNKNOWN,
+    "MIG instance": incident.mig_uuid,
   };
   return el(
     "article",
@@ -35,6 +38,7 @@ function summary(incident) {
       el("code", { class: "muted aside" }, `gpumemd incidents ${incident.id}`),
     ),
     el("h1", {}, incident.verdict),
+    adviceOf(incident),
     el(
       "dl",
       { class: "facts" },
@@ -53,7 +57,7 @@ function chartCard(chart) {
 
 /** The GPU, and then each pool of the job that failed, where fragmentation shows. */
 function timelines(incident) {
-  const allSeries = merged(incident.timeline);
+  const allSeries = merged(incident.timeline ?? []);
   const last = allSeries.length ? Math.max(...allSeries.map(endOf)) - 1 : Math.floor(incident.time);
   const span = { first: last - LOOKBACK_SECONDS, last };
   const stack = stackOf(allSeries, [incident.pid, incident.culprit_pid]);
@@ -79,11 +83,15 @@ function timelines(incident) {
   ];
 }
 
+function roleChip(incident, holder) {
+  const isCulprit = holder.pid && holder.pid === incident.culprit_pid;
+  const role = isSubject(incident, holder) ? "victim" : isCulprit ? "culprit" : holder.role;
+  if (role === "victim") return el("span", { class: `chip ${lookOf(incident)}` }, wordingOf(incident).victim);
+  return role && el("span", { class: role === "culprit" ? "chip warn" : "chip" }, ROLES[role]);
+}
+
 function holderRow(incident, holder) {
   const { pool_used_bytes: live, pool_reserved_bytes: reserved } = holder;
-  const role = isSubject(incident, holder)
-    ? el("span", { class: "chip bad" }, incident.inferred ? "ended" : "failed")
-    : holder.pid && holder.pid === incident.culprit_pid && el("span", { class: "chip warn" }, "culprit");
   const sizes = [
     holder.memory_bytes,
     holder.growth_bytes,
@@ -98,10 +106,10 @@ function holderRow(incident, holder) {
       { class: "text" },
       el("bdi", {}, holder.name ?? (holder.pid ? UNKNOWN : "unattributed")),
       " ",
-      role,
+      roleChip(incident, holder),
     ),
     el("td", {}, holder.pid ?? UNKNOWN),
-    el("td", { class: "text" }, ownerName(holder.owner) ?? UNKNOWN),
+    el("td", { class: "text" }, ownerAndUser(holder.owner) ?? UNKNOWN),
     sizes.map((size) => el("td", {}, bytes(size))),
   );
 }
@@ -129,18 +137,19 @@ export class IncidentView {
     this.element = element;
   }
 
-  /** Only its count can change, so it is drawn again only then. */
+  /** Drawn again only when it changes, as its count and its outcome can. */
   async update(id) {
     if (this.#shown?.id !== id) this.#draw(null, []);
     try {
       const incident = await get(`incidents/${id}`);
-      if (incident.count === this.#shown?.count) return;
+      const content = JSON.stringify(incident);
+      if (content === this.#shown?.content) return;
       const parts = [
         summary(incident),
         timelines(incident),
-        incident.holders.length > 0 && holders(incident),
+        incident.holders?.length > 0 && holders(incident),
       ];
-      this.#draw({ id, count: incident.count }, parts);
+      this.#draw({ id, content }, parts);
     } catch (error) {
       if (!(error instanceof Refusal)) throw error;
       if (!this.#shown)

@@ -4,16 +4,12 @@ import { el } from "./dom.js";
 import { bytes } from "./format.js";
 
 function partsOf(memory) {
-  const { pool_used_bytes: live, pool_cached_bytes: cached, unattributed_bytes: unattributed } = memory;
-  const inProcesses =
-    memory.used_bytes === undefined ? memory.processes_bytes : memory.used_bytes - (unattributed ?? 0);
-  const other = inProcesses - (live ?? 0) - (cached ?? 0);
   return [
     ["driver", memory.driver_reserved_bytes, "Reserved by the driver"],
-    ["live", live, "In use in the pools that clients report"],
-    ["cached", cached, "Held by those pools, but not in use"],
-    ["other", other >= 0 ? other : undefined, "In use outside any reported pool"],
-    ["unattributed", unattributed, "In use, but by no process that the driver lists"],
+    ["live", memory.pool_used_bytes, "In use in the pools that clients report"],
+    ["cached", memory.pool_cached_bytes, "Held by those pools, but not in use"],
+    ["other", memory.other_bytes, "In use outside any reported pool"],
+    ["unattributed", memory.unattributed_bytes, "In use, but by no process that the driver lists"],
     ["free", memory.free_bytes, "Free"],
   ].map(([name, size, meaning]) => ({ name, size, meaning }));
 }

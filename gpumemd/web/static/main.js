@@ -29,7 +29,7 @@ function route() {
 async function updateSnapshot() {
   const isFirst = !snapshot;
   try {
-    snapshot = await get("snapshot");
+    snapshot = await get("snapshot", { rows: true });
   } catch (error) {
     if (error instanceof Unavailable) showStatus(snapshot, error);
     throw error;

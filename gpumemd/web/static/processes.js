@@ -1,8 +1,7 @@
 // The table of processes and pools, which can be sorted and filtered.
 
 import { el, onPress, patch } from "./dom.js";
-import { UNKNOWN, bytes, percent } from "./format.js";
-import { rowsOf } from "./rows.js";
+import { UNKNOWN, bytes, ownerAndUser, percent, shortUuid } from "./format.js";
 
 const FIRST_ROWS = 50;
 const COLUMNS = [
@@ -11,27 +10,27 @@ const COLUMNS = [
   { key: "owner", title: "Owner", isText: true },
   { key: "gpu", title: "GPU" },
   {
-    key: "memory",
+    key: "memory_bytes",
     title: "Memory",
     format: bytes,
     meaning: "By the driver. For a pool: what it has reserved",
   },
-  { key: "live", title: "Live", format: bytes, meaning: "In use in pools" },
-  { key: "cached", title: "Cached", format: bytes, meaning: "Held by pools, but not in use" },
+  { key: "live_bytes", title: "Live", format: bytes, meaning: "In use in pools" },
+  { key: "cached_bytes", title: "Cached", format: bytes, meaning: "Held by pools, but not in use" },
   {
-    key: "outside",
+    key: "outside_bytes",
     title: "Outside pools",
     format: bytes,
     meaning: "The CUDA context, libraries and the like",
   },
   {
-    key: "peak",
+    key: "peak_bytes",
     title: "Peak",
     format: bytes,
     meaning: "In the peak window. For a pool: of its live memory",
   },
-  { key: "busy", title: "Busy", format: percent },
-  { key: "rss", title: "Host RSS", format: bytes },
+  { key: "utilization_ratio", title: "Busy", format: percent },
+  { key: "host_rss_bytes", title: "Host RSS", format: bytes },
 ];
 const collator = new Intl.Collator(undefined, { numeric: true });
 
@@ -43,9 +42,19 @@ function comparing({ key, isText }, direction) {
   };
 }
 
+function matches(row, word) {
+  const place = word.match(/^gpu\s*(\d+(?::\d+)?)$/)?.[1];
+  if (place) return place === row.place || place === String(row.gpu);
+  const pools = row.pools.map((pool) => pool.name);
+  const text = [row.name, row.detail, row.owner, row.pid, ...row.clients, ...pools].join(" ").toLowerCase();
+  const isUuid = /^(gpu|mig)-/.test(word) && row.uuid?.toLowerCase().startsWith(word);
+  return isUuid || word === row.place || text.includes(word);
+}
+
 function cell(row, { key, isText, format = (value) => value ?? UNKNOWN }) {
-  if (key === "gpu") return el("td", { title: row.uuid }, row.place);
-  return el("td", isText ? { class: "text", title: row[key] } : {}, format(row[key]));
+  if (key === "gpu") return el("td", { title: row.uuid }, row.place ?? shortUuid(row.uuid ?? UNKNOWN));
+  const detail = key === "name" && row.detail && el("small", { class: "muted" }, ` ${row.detail}`);
+  return el("td", isText ? { class: "text", title: row[key] } : {}, format(row[key]), detail);
 }
 
 function rowGroup(row) {
@@ -60,12 +69,15 @@ function rowGroup(row) {
       COLUMNS.map((column) => cell(row, column)),
     ),
     row.pools.map((pool) => el("tr", { class: "pool" }, poolCells(pool))),
+    row.problems.map((problem) =>
+      el("tr", { class: "problem warn" }, el("td", { colspan: COLUMNS.length }, `Reports a problem: ${problem}`)),
+    ),
   );
 }
 
 export class ProcessTable {
   #rows = [];
-  #sorted = COLUMNS.find(({ key }) => key === "memory");
+  #sorted = COLUMNS.find(({ key }) => key === "memory_bytes");
   #direction = -1;
   #showsAll = false;
   #isComplete = true;
@@ -86,19 +98,15 @@ export class ProcessTable {
   }
 
   show(snapshot) {
-    this.#rows = rowsOf(snapshot);
+    this.#rows = snapshot.rows.map((row) => ({ ...row, owner: ownerAndUser(row.owner) }));
     this.#isComplete = snapshot.nvml_up && !snapshot.gpus.some((gpu) => gpu.note);
     this.#draw();
   }
 
   #matching() {
-    const words = this.filter.value.toLowerCase().split(/\s+/);
-    return this.#rows.filter((row) => {
-      const text = [row.name, row.owner, row.pid, ...row.pools.map((pool) => pool.name)]
-        .join(" ")
-        .toLowerCase();
-      return words.every((word) => text.includes(word));
-    });
+    // "gpu 1" is one word, or the 1 would match any PID that has it.
+    const words = this.filter.value.toLowerCase().match(/gpu\s*\d+(?::\d+)?(?!\S)|\S+/g) ?? [];
+    return this.#rows.filter((row) => words.every((word) => matches(row, word)));
   }
 
   #heading(column) {

@@ -3,6 +3,7 @@
 import { Refusal } from "./api.js";
 import { el, patch } from "./dom.js";
 import { bytes, clock, dotted } from "./format.js";
+import { STORE_DOWN } from "./wording.js";
 
 const GRACE_SECONDS = 2;
 
@@ -62,11 +63,6 @@ export function showStatus(snapshot, failure) {
   patch(
     document.getElementById("notices"),
     text && el("p", { class: `notice ${look}` }, text),
-    snapshot?.store_up === false &&
-      el(
-        "p",
-        { class: "notice warn" },
-        "The store is down: new incidents are in memory only, and older ones may be missing.",
-      ),
+    snapshot?.store_up === false && el("p", { class: "notice warn" }, STORE_DOWN),
   );
 }
