@@ -83,3 +83,34 @@ def test_reading_a_pool_relaxes_the_capture_mode_and_restores_it(cuda, monkeypat
     with pytest.raises(KeyboardInterrupt):
         _ = cuda.MemoryPool(1, SimpleNamespace(uuid="made-up"), "pool").used
     assert modes == ["the job's", driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED, "the job's"]
+
+
+@pytest.fixture
+def contexts(cuda, monkeypatch):
+    """The contexts that a stand-in driver was told to make current, after the job's own."""
+    driver, contexts = cuda.toolkit.driver, [1]
+    success = driver.CUresult.CUDA_SUCCESS
+    monkeypatch.setattr(driver, "cuCtxGetCurrent", lambda: (success, contexts[-1]))
+    monkeypatch.setattr(driver, "cuCtxSetCurrent", lambda context: contexts.append(context) or (success,))
+    return contexts
+
+
+def test_the_jobs_context_comes_back_after_ctrl_c(cuda, contexts):
+    with pytest.raises(KeyboardInterrupt), cuda.toolkit.current(2):
+        raise KeyboardInterrupt
+    assert contexts == [1, 2, 1]
+
+
+def test_memory_that_another_stream_saw_is_freed_after_its_view_and_a_wait(cuda, heap, counted, monkeypatch):
+    alive_at_wait = []
+    heap.lane.synchronize_gpu = lambda: alive_at_wait.append(memory() is not None)
+    monkeypatch.setattr(cuda.dlpack, "pick_device", lambda *_: (cuda.dlpack.DL_CUDA, 0))
+    monkeypatch.setattr(cuda.dlpack, "other_stream", lambda *_: SimpleNamespace(wait_for=lambda _: None))
+    monkeypatch.setattr(cuda.dlpack, "lend", lambda *lent: SimpleNamespace(__dlpack__=lambda **_: lent))
+    buffer = heap.allocate(8)
+    memory = weakref.ref(buffer._allocation.memory)
+    views = [buffer.__dlpack__(stream=7), buffer.__dlpack__(stream=8)]
+    buffer.close()
+    assert (counted(), alive_at_wait) == ({"cpu": 8}, [])
+    views.clear()
+    assert (counted(), alive_at_wait, memory()) == ({}, [True], None)
