@@ -23,11 +23,30 @@ log = logging.getLogger(__name__)
 _ACCEPT_RETRY_SECONDS = 0.1
 
 
+class _Parser(h11.Connection):
+    """Each piece of a body costs microseconds, and one read can hold tens of thousands."""
+
+    _pieces = 0
+
+    def next_event(self) -> Any:
+        event = super().next_event()
+        if isinstance(event, h11.Request):
+            self._pieces = 0
+        elif isinstance(event, h11.Data):
+            self._pieces += 1
+        return h11.NEED_DATA if self.is_flooded else event
+
+    @property
+    def is_flooded(self) -> bool:
+        return self._pieces > limits.MOST_BODY_PIECES
+
+
 class HttpConnection(H11Protocol):
     """Always has a deadline: for the request to arrive, for the answer to be taken, or for being idle."""
 
     def __init__(self, acceptor: "Acceptor", accepted: socket.socket) -> None:
         super().__init__(acceptor.config, acceptor.state, {})
+        self.conn = self._parser = _Parser(h11.SERVER, limits.MOST_HEAD_BYTES)
         self.active_at = time.monotonic()
         self._acceptor = acceptor
         self._phase = "request"
@@ -63,8 +82,9 @@ class HttpConnection(H11Protocol):
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
-        if len(self.conn.trailing_data[0]) > limits.MOST_HEAD_BYTES and not self.transport.is_closing():
-            self.drop()  # Requests that were sent ahead of their turn.
+        sent_ahead = 0 if self.transport.is_closing() else len(self.conn.trailing_data[0])
+        if self._parser.is_flooded or sent_ahead > limits.MOST_HEAD_BYTES:
+            self.drop()
         else:
             self._follow_phase()
 

@@ -11,13 +11,14 @@ from gpumemd.web.guard import refusal_response
 
 MOST_URL_BYTES = 8 * 1024
 MOST_HEAD_BYTES = 64 * 1024  # Browsers send the cookies of every other program on localhost.
+MOST_BODY_PIECES = 2048
 MOST_CONNECTIONS = 256
 REQUEST_SECONDS = 10.0
 RESPONSE_SECONDS = 120.0
 IDLE_SECONDS = 75.0  # Longer than a scrape interval, so that Prometheus keeps its connection.
 SLOW_READER_SECONDS = 5.0
-MOST_SLOW_READERS = 6
-MOST_READS_AT_ONCE = 8  # For each route. More than the slow readers, so that those never take them all.
+MOST_SLOW_READERS = 4
+MOST_READS_AT_ONCE = 5  # For each route. More than the slow readers, so that those never take them all.
 
 _LARGE_ROUTES = ("snapshot", "processes", "clients", "history", "exited", "incidents")
 

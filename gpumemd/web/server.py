@@ -35,7 +35,6 @@ class Server:
         config = uvicorn.Config(
             app,
             http="h11",
-            h11_max_incomplete_event_size=limits.MOST_HEAD_BYTES,
             ws="none",
             lifespan="off",
             log_config=None,

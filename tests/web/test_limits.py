@@ -112,6 +112,16 @@ def test_a_request_that_trickles_in_is_cut_off(sent, web):
     wait_for(is_cut_off, 10)
 
 
+def test_a_body_in_too_many_chunks_is_cut_off(web):
+    site = web(REQUEST_SECONDS=100)
+
+    def sent_in(chunks):
+        head = PUT + b"Transfer-Encoding: chunked\r\nConnection: close\r\n\r\n"
+        return read_to_end(site.connect(head + b"1\r\n \r\n" * chunks + b"2\r\n{}\r\n0\r\n\r\n"))[:12]
+
+    assert (sent_in(1000), sent_in(3000)) == (b"HTTP/1.1 204", b"")
+
+
 def test_a_connection_is_kept_between_requests_but_not_for_ever(web):
     site = web(REQUEST_SECONDS=0.3, IDLE_SECONDS=2)
     kept = site.connect(HEAD + b"\r\n")
