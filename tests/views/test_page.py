@@ -274,6 +274,10 @@ def test_takes_the_token_as_a_password(gpu, serve, page):
     daemon = serve("--token-for-reads")
     page.goto(daemon.url.replace("://", f"://anyone:{TOKEN}@"))
     expect(page.locator(".plot")).to_be_visible()
+    assert TOKEN not in page.evaluate("[...document.links].map(link => link.href).join()")
+
+    page.route("**/v1/*", lambda route: route.fulfill(status=401, json={}))
+    expect(page.locator(".lamp")).to_have_text("Token refused")
 
 
 def test_shows_ranks_problems_advice_and_a_caught_failure(daemon, page):
@@ -312,3 +316,80 @@ def test_the_filter_matches_users_clients_and_gpus(node, gpu, serve, page):
     }.items():
         page.get_by_role("searchbox").fill(words)
         expect(page.locator(".process td:first-child")).to_have_text([name])
+
+
+def test_the_readout_snaps_to_a_peak_names_who_rose_and_follows_keys(daemon, page):
+    page.goto(daemon.url)
+    page.evaluate("""async () => {
+        const { Timeline } = await import("./static/timeline.js");
+        const { stackOf } = await import("./static/stack.js");
+        const flat = (size) => Array(300).fill(size);
+        const process = (name, pid, bytes) => ({ kind: "process", name, pid, start: 1000, bytes });
+        const stack = stackOf([
+            { kind: "gpu", start: 1000, bytes: flat(800).with(150, 840).fill(null, 0, 30) },
+            ...[1, 2, 3, 4, 5, 6, 7].map((pid) => process("big", pid, flat(100))),
+            process("largest", 8, flat(60)), process("riser", 9, flat(1).with(150, 41)),
+            process("x", 10, flat(2)),
+        ]);
+        const timeline = new Timeline();
+        timeline.element.id = "made";
+        document.body.prepend(timeline.element);
+        window.drawUntil = (last) => timeline.draw({ ...stack, first: last - 299, last });
+        drawUntil(1299);
+    }""")
+    plot, readout = page.locator("#made .plot"), page.locator("#made [role=tooltip]")
+    plot.hover(position={"x": plot.bounding_box()["width"] / 2 - 3, "y": 50})
+    at_the_peak = re.compile("used840 Blargest860 Briser941 B1 more2 B")
+    expect(readout).to_contain_text(at_the_peak)
+    page.evaluate("drawUntil(1320)")
+    expect(readout).to_contain_text(at_the_peak)
+    expect(page.locator("#made figcaption")).to_contain_text("no figures")
+
+    page.mouse.move(0, 600)
+    expect(readout).to_have_count(0)
+    page.locator("#made").focus()
+    expect(readout).to_contain_text(at_the_peak)
+    page.keyboard.press("ArrowLeft")
+    expect(readout).to_contain_text("used800 B")
+
+
+def test_the_list_of_incidents_keeps_the_readers_place(gpu, daemon, page):
+    raise_xids(gpu, daemon, range(31, 35))
+    page.set_viewport_size({"width": 1000, "height": 300})
+    page.goto(f"{daemon.url}/#incidents")
+    link = page.get_by_role("link", name="Xid 33")
+    expect(link).to_be_in_viewport()
+    link.focus()
+    raise_xids(gpu, daemon, [35])
+    expect(page.locator("a.incident")).to_have_count(5)
+    expect(link).to_be_focused()
+
+    page.evaluate("scrollBy({ top: 50, behavior: 'instant' })")
+    place = page.evaluate("scrollY")
+    page.keyboard.press("Enter")
+    expect(page.locator("#incident h1")).to_contain_text("Xid 33")
+    page.go_back()
+    expect(link).to_be_focused()
+    assert page.evaluate("scrollY") == place
+
+
+def test_the_badge_tells_when_a_part_cannot_be_fetched(daemon, page):
+    page.route("**/v1/history*", lambda route: route.fulfill(status=500))
+    page.route("**/v1/incidents/*", lambda route: route.abort())
+    page.goto(daemon.url)
+    expect(page.locator(".lamp")).to_have_text("Partly stale")
+    expect(page.get_by_role("status")).to_contain_text("The timelines cannot be updated")
+    page.unroute("**/v1/history*")
+    expect(page.locator(".lamp")).to_have_text("Live")
+    page.goto(f"{daemon.url}/#incident/0badf00d")
+    expect(page.locator("#incident")).to_contain_text("Cannot show it: no answer")
+
+
+@pytest.mark.parametrize(("width", "column"), [(390, "Memory"), (1280, "Host RSS")])
+def test_long_names_push_no_figures_out_of_view(width, column, node, gpu, daemon, page):
+    gpu.hold(node.start_process("python", "w" * 60 + ".py", cgroup=node.start_pod("ml", "p" * 60, "c")), GIB)
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(daemon.url)
+    expect(page.locator(".process")).to_have_count(1)
+    box = page.get_by_role("button", name=column).bounding_box()
+    assert box["x"] + box["width"] < width

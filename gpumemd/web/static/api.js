@@ -6,7 +6,12 @@ const PATIENCE_SECONDS = 5;
 export class Unavailable extends Error {}
 
 /** There was an answer, which says why not. */
-export class Refusal extends Unavailable {}
+export class Refusal extends Unavailable {
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
 
 export async function get(path, query = {}, patience = PATIENCE_SECONDS) {
   // Not relative to the document, whose URL may hold the token, which `fetch` refuses.
@@ -19,12 +24,7 @@ export async function get(path, query = {}, patience = PATIENCE_SECONDS) {
     throw new Unavailable("no answer", { cause });
   }
   const { detail } = await response.json().catch(() => ({}));
-  throw new Refusal(detail ?? `HTTP status ${response.status}`);
-}
-
-/** A daemon that is away is no fault of the page's. The status line tells of it. */
-function reportBug(error) {
-  if (!(error instanceof Unavailable)) reportError(error);
+  throw new Refusal(detail ?? `HTTP status ${response.status}`, response.status);
 }
 
 /** Runs `step` again and again, never twice at once, while the tab is in view. Returns a way to hurry it. */
@@ -38,7 +38,7 @@ export function repeat(seconds, step) {
   async function run() {
     for (;;) {
       isHurried = false;
-      if (!document.hidden) await step().catch(reportBug);
+      if (!document.hidden) await step().catch(reportError);
       if (isHurried) continue;
       await new Promise((resolve) => {
         wake = resolve;

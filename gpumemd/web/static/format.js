@@ -4,6 +4,7 @@ export const UNKNOWN = "–";
 
 const UNITS = ["KiB", "MiB", "GiB", "TiB", "PiB"];
 const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
+const ZONED = new Intl.DateTimeFormat(undefined, { timeStyle: "long", hourCycle: "h23" });
 const DAY = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
 
 export function bytes(size) {
@@ -17,7 +18,8 @@ export function bytes(size) {
 
 export const percent = (ratio) => (ratio == null ? UNKNOWN : `${Math.round(100 * ratio)}%`);
 export const clock = (seconds) => CLOCK.format(seconds * 1000);
-export const dayAndClock = (seconds) => `${DAY.format(seconds * 1000)}, ${clock(seconds)}`;
+export const clockAndZone = (seconds) => ZONED.format(seconds * 1000);
+export const dayAndClock = (seconds) => `${DAY.format(seconds * 1000)}, ${clockAndZone(seconds)}`;
 export const duration = (seconds) => (seconds % 60 ? `${seconds} s` : `${seconds / 60} min`);
 export const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 export const dotted = (...parts) => parts.filter(Boolean).join(" · ");

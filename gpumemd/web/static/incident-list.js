@@ -37,6 +37,7 @@ export class IncidentList {
   async update() {
     const limit = this.#limit;
     const incidents = await get("incidents", { limit: limit + 1 });
+    const focused = this.element.querySelector("a:focus")?.hash;
     patch(
       this.element,
       incidents.length
@@ -44,5 +45,10 @@ export class IncidentList {
         : el("p", { class: "empty" }, "No incident is on record."),
       incidents.length > limit && el("button", { class: "more" }, "Show older ones"),
     );
+    // The links are reused, so a new incident moves each of the others to the next one.
+    if (focused) {
+      const link = [...this.element.querySelectorAll("a")].find(({ hash }) => hash === focused);
+      (link ?? this.element.querySelector(".more"))?.focus({ preventScroll: true });
+    }
   }
 }

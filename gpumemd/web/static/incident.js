@@ -1,8 +1,8 @@
 // One incident: its verdict, the minute before it, and who held what.
 
-import { Refusal, get } from "./api.js";
+import { Unavailable, get } from "./api.js";
 import { el } from "./dom.js";
-import { UNKNOWN, bytes, capitalized, dayAndClock, ownerAndUser, poolName } from "./format.js";
+import { UNKNOWN, bytes, capitalized, dayAndClock, dotted, ownerAndUser, poolName } from "./format.js";
 import { endOf, merged } from "./history.js";
 import { adviceOf, incidentChips, lookOf, wordingOf } from "./incident-labels.js";
 import { stackOf } from "./stack.js";
@@ -103,7 +103,7 @@ function holderRow(incident, holder) {
     { class: "process" },
     el(
       "td",
-      { class: "text" },
+      { class: "text", "data-more": dotted(holder.pid, ownerAndUser(holder.owner)) },
       el("bdi", {}, holder.name ?? (holder.pid ? UNKNOWN : "unattributed")),
       " ",
       roleChip(incident, holder),
@@ -151,9 +151,9 @@ export class IncidentView {
       ];
       this.#draw({ id, content }, parts);
     } catch (error) {
-      if (!(error instanceof Refusal)) throw error;
-      if (!this.#shown)
+      if (error instanceof Unavailable && !this.#shown)
         this.#draw(null, el("p", { class: "card empty" }, `Cannot show it: ${error.message}.`));
+      if (error.status !== 404) throw error;
     }
   }
 

@@ -1,7 +1,7 @@
 // The table of processes and pools, which can be sorted and filtered.
 
 import { el, onPress, patch } from "./dom.js";
-import { UNKNOWN, bytes, ownerAndUser, percent, shortUuid } from "./format.js";
+import { UNKNOWN, bytes, dotted, ownerAndUser, percent, shortUuid } from "./format.js";
 
 const FIRST_ROWS = 50;
 const COLUMNS = [
@@ -53,8 +53,9 @@ function matches(row, word) {
 
 function cell(row, { key, isText, format = (value) => value ?? UNKNOWN }) {
   if (key === "gpu") return el("td", { title: row.uuid }, row.place ?? shortUuid(row.uuid ?? UNKNOWN));
-  const detail = key === "name" && row.detail && el("small", { class: "muted" }, ` ${row.detail}`);
-  return el("td", isText ? { class: "text", title: row[key] } : {}, format(row[key]), detail);
+  if (key !== "name") return el("td", { class: isText && "text" }, format(row[key]));
+  const detail = row.detail && el("small", { class: "muted" }, ` ${row.detail}`);
+  return el("td", { class: "text", "data-more": dotted(row.pid, row.owner) }, format(row.name), detail);
 }
 
 function rowGroup(row) {

@@ -1,11 +1,18 @@
 // Arranges one GPU's series as the layers of a timeline.
 
-import { ownerName } from "./format.js";
+import { ownerAndUser } from "./format.js";
 import { endOf, pointAt } from "./history.js";
 
 const MOST_NAMED = 7; // As many as there are colours that can be told apart.
 
 const peakOf = (series) => Math.max(...series.bytes);
+
+const layerOf = (series) => ({
+  series,
+  name: series.name ?? "PID",
+  detail: series.pid,
+  title: ownerAndUser(series.owner),
+});
 
 function sum(allSeries) {
   const start = Math.min(...allSeries.map((each) => each.start));
@@ -29,14 +36,10 @@ export function stackOf(allSeries, featured = []) {
   const others = ranked.splice(MOST_NAMED);
   const layers = ranked
     .sort((a, b) => a.pid - b.pid)
-    .map((series, i) => ({
-      series,
-      look: `process-${i}`,
-      name: series.name ?? "PID",
-      detail: series.pid,
-      title: ownerName(series.owner),
-    }));
-  if (others.length)
-    layers.push({ series: sum(others), look: "process-others", name: `${others.length} more` });
+    .map((series, i) => ({ ...layerOf(series), look: `process-${i}` }));
+  if (others.length) {
+    const members = others.map(layerOf);
+    layers.push({ series: sum(others), members, look: "process-others", name: `${others.length} more` });
+  }
   return { layers, total: allSeries.find((series) => series.kind === "gpu"), totalName: "used" };
 }

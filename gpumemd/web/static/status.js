@@ -2,19 +2,24 @@
 
 import { Refusal } from "./api.js";
 import { el, patch } from "./dom.js";
-import { bytes, clock, dotted } from "./format.js";
+import { bytes, clockAndZone, dotted } from "./format.js";
 import { STORE_DOWN } from "./wording.js";
 
 const GRACE_SECONDS = 2;
 
 /** By the daemon's clock alone, since the browser's may be wrong. */
-function conditionOf(snapshot, failure) {
+function conditionOf(snapshot, failures) {
+  const failure = failures.snapshot;
   if (failure) {
+    const since = snapshot ? ` These figures are from ${clockAndZone(snapshot.time)}.` : "";
+    if (failure.status === 401) {
+      const text = `The daemon refuses the token. Reload the page to give its current one.${since}`;
+      return { badge: "Token refused", look: "bad", isStale: true, text };
+    }
     const what =
       failure instanceof Refusal
         ? `The daemon's address answers: ${failure.message}.`
         : "The daemon does not answer.";
-    const since = snapshot ? ` These figures are from ${clock(snapshot.time)}.` : "";
     return { badge: "Unreachable", look: "bad", isStale: true, text: `${what}${since} Trying again.` };
   }
   if (snapshot.note) return { badge: "NVML down", look: "bad", text: `NVML is down: ${snapshot.note}` };
@@ -33,6 +38,11 @@ function conditionOf(snapshot, failure) {
   if (down.length)
     return { badge: "GPU down", look: "bad", text: `There are no figures from GPU ${down.join(", ")}.` };
   if (!snapshot.gpus.length) return { badge: "No GPU", look: "warn", text: "The driver lists no GPU." };
+  const behind = Object.entries(failures).filter(([, error]) => error);
+  if (behind.length) {
+    const text = behind.map(([part, error]) => `The ${part} cannot be updated: ${error.message}.`).join(" ");
+    return { badge: "Partly stale", look: "warn", text };
+  }
   return { badge: "Live", look: "good" };
 }
 
@@ -44,9 +54,9 @@ function describeNode({ host, driver_version: driver, version }) {
   );
 }
 
-/** `snapshot` is the last one that came, if any did. `failure` is why the latest did not. */
-export function showStatus(snapshot, failure) {
-  const { badge, look, text, isStale = false } = conditionOf(snapshot, failure);
+/** `snapshot` is the last one that came, if any did. `failures` says why a part's latest fetch failed. */
+export function showStatus(snapshot, failures) {
+  const { badge, look, text, isStale = false } = conditionOf(snapshot, failures);
   document.body.classList.toggle("stale", isStale);
   document.title = dotted(
     look !== "good" && badge,

@@ -1,8 +1,9 @@
-// A stacked chart of memory over time, with its highest point marked and a readout under the pointer.
+// A stacked chart of memory over time, with its highest point marked and a readout for pointer and keys.
 
 import { el, patch, svg } from "./dom.js";
-import { bytes, clock } from "./format.js";
+import { bytes, clock, clockAndZone } from "./format.js";
 import { pointAt } from "./history.js";
+import { columnAt, layerLabel, readout } from "./readout.js";
 
 const MOST_COLUMNS = 300;
 const HEIGHT = 1000;
@@ -51,9 +52,11 @@ function stacked(layers, columns, totals, ceiling) {
 }
 
 function areas(stack, totals, ceiling) {
+  const gaps = totals.map((size) => (size === null ? ceiling : 0));
   return svg(
     "svg",
     { viewBox: `0 0 ${totals.length} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": "true" },
+    svg("path", { class: "area gap", d: outline(gaps, ceiling) }),
     stack
       .map(({ look, tops }) => svg("path", { class: `area ${look}`, d: outline(tops, ceiling) }))
       .reverse(),
@@ -61,41 +64,69 @@ function areas(stack, totals, ceiling) {
   );
 }
 
-const swatch = (look) => el("i", { class: `swatch ${look}` });
-const label = ({ look, name, detail }) => [
-  swatch(look),
-  el("bdi", {}, name),
-  detail && el("small", {}, detail),
-];
-
 export class Timeline {
-  element = el("figure", { class: "timeline" });
+  element = el("figure", {
+    class: "timeline",
+    tabindex: 0,
+    "aria-label": "Memory over time. The arrow keys read its figures.",
+  });
   #chart = null;
   #columns = [];
-  #pointer = null; // From 0 at the plot's left edge to 1 at its right.
+  #totals = [];
+  #chosen = null; // A second, not a place, so that the readout stays on a peak as time moves on.
 
   constructor() {
+    const on = (type, react) => this.element.addEventListener(type, react);
     const follow = (event) => {
-      const box = event.type !== "pointerleave" && event.target.closest(".plot")?.getBoundingClientRect();
-      this.#pointer = box ? Math.min(Math.max((event.clientX - box.left) / box.width, 0), 0.9999) : null;
-      const readout = this.element.querySelector(".readout");
-      if (readout) patch(readout, this.#readout());
+      const box = event.target.closest(".plot")?.getBoundingClientRect();
+      this.#choose(box && columnAt(event.clientX, box, this.#totals));
     };
-    for (const type of ["pointermove", "pointerdown", "pointerleave"])
-      this.element.addEventListener(type, follow);
+    on("pointermove", follow);
+    on("pointerdown", follow);
+    on("pointerleave", (event) => event.pointerType !== "touch" && this.#choose(null));
+    on("focus", () => this.#chosen === null && this.#choose(this.#peakColumn()));
+    on("blur", () => this.#choose(null));
+    on("keydown", (event) => this.#onKey(event));
+  }
+
+  #onKey(event) {
+    const [x, last] = [this.#chosenColumn() ?? this.#peakColumn(), this.#columns.length - 1];
+    const [ArrowLeft, ArrowRight] = [Math.max(x - 1, 0), Math.min(x + 1, last)];
+    const targets = { ArrowLeft, ArrowRight, Home: 0, End: last, Escape: null };
+    if (event.altKey || !(event.key in targets)) return;
+    event.preventDefault();
+    this.#choose(targets[event.key]);
+  }
+
+  #choose(x) {
+    this.#chosen = this.#columns[x] ?? null;
+    const shown = this.element.querySelector(".readout");
+    if (shown) patch(shown, this.#readout());
+  }
+
+  #chosenColumn() {
+    if (this.#chosen === null || this.#chosen < this.#chart.first) return null;
+    return Math.max(
+      this.#columns.findLastIndex((second) => second <= this.#chosen),
+      0,
+    );
+  }
+
+  #peakColumn() {
+    return this.#totals.lastIndexOf(Math.max(...this.#totals));
   }
 
   /** `chart` has `layers`, `total` and `totalName`, the seconds `first` and `last`, and perhaps a `capacity`. */
   draw(chart) {
     this.#chart = chart;
     const columns = (this.#columns = chart.total ? columnsOf(chart) : []);
-    const totals = columns.map((second) => pointAt(chart.total, second));
+    const totals = (this.#totals = columns.map((second) => pointAt(chart.total, second)));
     if (totals.every((size) => size === null)) {
       return patch(this.element, el("p", { class: "empty" }, "No figures for this time."));
     }
     const peak = Math.max(...totals);
     const ceiling = chart.capacity ?? Math.max(Math.ceil(peak * HEADROOM), LOWEST_CEILING);
-    const peakAt = (totals.lastIndexOf(peak) + 0.5) / columns.length;
+    const peakAt = (this.#peakColumn() + 0.5) / columns.length;
     const stack = stacked(chart.layers, columns, totals, ceiling);
     const ticks = (...texts) => texts.map((text) => el("span", {}, text));
     patch(
@@ -118,32 +149,19 @@ export class Timeline {
       el(
         "div",
         { class: "times" },
-        ticks(...[chart.first, (chart.first + chart.last) / 2, chart.last].map(clock)),
+        ticks(clock(chart.first), clock((chart.first + chart.last) / 2), clockAndZone(chart.last)),
       ),
       el(
         "figcaption",
         {},
-        stack.map((layer) => el("span", { title: layer.title }, label(layer))),
+        stack.map((layer) => el("span", { title: layer.title }, layerLabel(layer))),
+        totals.includes(null) && el("span", {}, el("i", { class: "swatch gap" }), "no figures"),
       ),
     );
   }
 
   #readout() {
-    if (this.#pointer === null) return [];
-    const { layers, total, totalName } = this.#chart;
-    const x = Math.floor(this.#pointer * this.#columns.length);
-    const second = this.#columns[x];
-    const row = (name, series) => el("p", {}, name, el("b", {}, bytes(pointAt(series, second))));
-    const present = layers.filter(({ series }) => pointAt(series, second) !== null);
-    return el(
-      "div",
-      { class: "cursor", style: `left: ${(100 * (x + 0.5)) / this.#columns.length}%` },
-      el(
-        "div",
-        { class: this.#pointer > 0.5 ? "leftward" : "rightward", role: "tooltip" },
-        row(`${clock(second)}, ${totalName}`, total),
-        present.reverse().map((layer) => row(label(layer), layer.series)),
-      ),
-    );
+    const x = this.#chosenColumn();
+    return x === null ? [] : readout(this.#chart, this.#columns, x);
   }
 }
