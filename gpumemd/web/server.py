@@ -1,6 +1,7 @@
 """Runs the application under uvicorn, on the daemon's loop."""
 
 import asyncio
+import contextlib
 import signal
 import socket
 import ssl
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.server import ServerState
 
 from gpumemd.errors import GpumemdError
@@ -33,7 +35,7 @@ class Server:
 
     def __init__(self, app: FastAPI, certificate: Path | None, key: Path | None) -> None:
         config = uvicorn.Config(
-            app,
+            _quiet_when_cancelled(app),
             http="h11",
             ws="none",
             lifespan="off",
@@ -78,7 +80,20 @@ class Server:
             await _let_finish(state)
             for connection in list(acceptor.open):
                 connection.drop()
+            await asyncio.sleep(0)  # The requests learn that their connections are gone.
+            for task in state.tasks:
+                task.cancel()
             await _let_finish(state)
+
+
+def _quiet_when_cancelled(app: ASGIApp) -> ASGIApp:
+    """Uvicorn would log a traceback for each request that a stop cuts short."""
+
+    async def run(scope: Scope, receive: Receive, send: Send) -> None:
+        with contextlib.suppress(asyncio.CancelledError):
+            await app(scope, receive, send)
+
+    return run
 
 
 async def _let_finish(state: ServerState) -> None:

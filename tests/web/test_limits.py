@@ -39,8 +39,12 @@ class Web:
         thread.start()
         cleanup.callback(loop.close)
         cleanup.callback(lambda: loop.run_until_complete(asyncio.sleep(0)))
-        cleanup.callback(thread.join)
-        cleanup.callback(loop.call_soon_threadsafe, http.stop)
+        cleanup.callback(self.stop)
+        self._stop, self._thread = lambda: loop.call_soon_threadsafe(http.stop), thread
+
+    def stop(self):
+        self._stop()
+        self._thread.join()
 
     def _history(self, *_):
         self.reading += 1
@@ -61,14 +65,16 @@ class Web:
 
 
 @pytest.fixture
-def web(cleanup, monkeypatch, caplog):
+def web(monkeypatch, caplog):
     def start(pem=None, **changed):
         for name, value in changed.items():
             monkeypatch.setattr(limits, name, value)
         return Web(cleanup, pem)
 
-    yield start
-    assert not [record for record in caplog.get_records("call") if record.levelname == "ERROR"]
+    with contextlib.ExitStack() as cleanup:
+        yield start
+    records = caplog.get_records("call") + caplog.get_records("teardown")
+    assert not [record for record in records if record.levelname == "ERROR"]
 
 
 def is_established(connection):
@@ -156,6 +162,14 @@ def test_readers_that_never_read_keep_nobody_out(web):
 def test_an_answer_that_is_not_taken_ends(web):
     site = web(RESPONSE_SECONDS=0.3)
     assert b"200 OK" in read_to_end(site.connect(HISTORY))
+
+
+def test_a_stop_ends_waiting_reads_quietly(web, caplog):
+    site = web(MOST_READS_AT_ONCE=0)
+    waiting = site.connect(HISTORY)
+    assert site.status() == 200
+    site.stop()
+    assert (read_to_end(waiting), caplog.text) == (b"", "")
 
 
 def test_a_low_descriptor_limit_lowers_the_connections(gpu, serve, cleanup):
