@@ -52,8 +52,12 @@ def connect(path: str) -> socket.socket | None:
     return connection
 
 
+def daemon_paths() -> list[str]:
+    """Where to look for the daemon, in order."""
+    if path := os.environ.get(SOCKET_VARIABLE, "").strip():
+        return [path]
+    return list(filter(is_safe_default, (SYSTEM_SOCKET, user_socket())))
+
+
 def connect_to_daemon(path: str | None = None) -> socket.socket | None:
-    if path := path or os.environ.get(SOCKET_VARIABLE, "").strip():
-        return connect(path)
-    defaults = filter(is_safe_default, (SYSTEM_SOCKET, user_socket()))
-    return next(filter(None, map(connect, defaults)), None)
+    return next(filter(None, map(connect, [path] if path else daemon_paths())), None)

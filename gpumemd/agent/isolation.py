@@ -1,46 +1,89 @@
-"""A thread and a socket that a job cannot trip over, whatever it does with its own."""
+"""A thread, a lock and a socket that a job cannot trip over, whatever it does with its own."""
 
-import _thread
+import _socket
+import fcntl
 import os
-import signal
-import socket
+import sys
+import termios
+from _thread import LockType
 from collections.abc import Callable
-from typing import Any
+
+from gpumemd.agent.imports import unpatched
+
+_threads = unpatched("_thread")
+_signals = sys.modules["_signal"]  # Its calls run no Python code, so Ctrl-C cannot land inside one.
+new_lock: Callable[[], LockType] = _threads.allocate_lock
 
 
 def start_unseen_thread(run: Callable[[], None]) -> None:
-    """Unknown to `threading`, since jobs wait for all of its threads. And deaf to signals: one that the job
-    blocks, to wait for it, would otherwise land here and kill the job."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    """Start a real thread that `threading` does not list, since jobs wait for all of those.
+
+    It takes no signals: one that the job blocks, to wait for it, would otherwise land here and kill the job.
+    """
+    mask = _signals.pthread_sigmask(_signals.SIG_BLOCK, ())
     try:
-        _thread.start_new_thread(run, ())
+        _signals.pthread_sigmask(_signals.SIG_BLOCK, _signals.valid_signals())
+        _threads.start_new_thread(run, ())
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        _signals.pthread_sigmask(_signals.SIG_SETMASK, mask)
 
 
-class WarySocket(socket.socket):
+class Bell:
+    """One thread waits until another rings. Each is a single call, so an interrupt leaves nothing held."""
+
+    def __init__(self) -> None:
+        self._lock = new_lock()
+        self._lock.acquire()
+
+    def ring(self) -> None:
+        try:  # noqa: SIM105
+            self._lock.release()
+        except RuntimeError:  # It has rung already.
+            pass
+
+    def wait(self, seconds: float) -> bool:
+        return self._lock.acquire(timeout=max(seconds, 0))
+
+
+def pause(seconds: float) -> None:
+    """Like `time.sleep`, which under gevent would run the job's other greenlets."""
+    Bell().wait(seconds)
+
+
+class WarySocket:
     """Non-blocking, and gives its descriptor up if the job has closed it: it may be the job's own by now."""
 
-    def __init__(self, plain: socket.socket) -> None:
-        super().__init__(fileno=plain.detach())
-        self.setblocking(False)
-        self._inode = os.fstat(self.fileno()).st_ino
-
-    def _check(self) -> None:
+    def __init__(self, path: str, buffer_bytes: int) -> None:
+        self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        self._inode = os.fstat(self._socket.fileno()).st_ino
         try:
-            if os.fstat(self.fileno()).st_ino != self._inode:
-                self.detach()
+            self._socket.setblocking(False)
+            self._socket.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, buffer_bytes)
+            self.buffer_bytes = self._socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF)
+            self._socket.connect(path)
         except OSError:
-            self.detach()
+            self.close()
+            raise
 
-    def send(self, data: Any, flags: int = 0) -> int:
-        self._check()
-        return super().send(data, flags | socket.MSG_NOSIGNAL)
+    def _checked(self) -> _socket.socket:
+        try:
+            if os.fstat(self._socket.fileno()).st_ino != self._inode:
+                self._socket.detach()
+        except OSError:
+            self._socket.detach()
+        return self._socket
 
-    def recv(self, size: int, flags: int = 0) -> bytes:
-        self._check()
-        return super().recv(size, flags)
+    def send(self, data: bytes) -> int:
+        return self._checked().send(data, _socket.MSG_NOSIGNAL)
+
+    def receive(self, size: int) -> bytes:
+        return self._checked().recv(size)
+
+    def unread_bytes(self) -> int:
+        """How much of the send buffer the other end has yet to read."""
+        if (descriptor := self._checked().fileno()) < 0:
+            raise ConnectionError("the job closed the descriptor")
+        return int.from_bytes(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
 
     def close(self) -> None:
-        self._check()
-        super().close()
+        self._checked().close()

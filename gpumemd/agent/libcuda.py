@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 _RELAXED_CAPTURE = 2
-RESERVED, USED, USED_PEAK = 5, 7, 8  # CUmemPool_attribute
+RESERVED, RESERVED_PEAK, USED, USED_PEAK = 5, 6, 7, 8  # CUmemPool_attribute
 
 _library: "LibCuda | None" = None
 

@@ -19,6 +19,8 @@ class PoolReading(NamedTuple):
     reserved_bytes: int
     used_bytes: int
     used_peak_bytes: int | None = None
+    reserved_peak_bytes: int | None = None
+    graph_bytes: int | None = None
     limit_bytes: int | None = None
     failed_allocations: int | None = None
     retried_allocations: int | None = None
@@ -31,12 +33,17 @@ class PoolReading(NamedTuple):
         return pool_key(self.name, self.gpu)
 
     def as_json(self) -> dict[str, Any]:
-        reported = zip(self._fields[: self._fields.index("trim")], self, strict=False)
-        return {name: value for name, value in reported if value is not None}
+        fields = self._replace(trim=None, handle=None)._asdict()
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 def clean_name(name: object) -> str:
     return str(name).encode(errors="replace").decode()[:LONGEST_NAME]
+
+
+def problem(subject: str, error: BaseException) -> str:
+    """Every local user can read this, so it leaves out the error's text."""
+    return clean_name(f"{subject[: LONGEST_NAME - 50]} raised {type(error).__name__}")
 
 
 def checked_uuid(gpu: object) -> str | None:

@@ -10,6 +10,7 @@ import pytest
 from gpumemd.injection import python_path
 from gpumemd.units import GIB, MIB
 from harness import gpumemd, wait_for
+from report_listener import ReportListener, failures_in
 
 pytestmark = pytest.mark.gpu
 
@@ -67,7 +68,7 @@ JOBS = {
     "rmm": ("rmm", "rmm", RMM, "", False),
     "torch-on-rmm": ("rmm", "rmm", RMM + TORCH_ON_RMM, "", False),
 }
-HURRY = "import gpumemd.agent.client; gpumemd.agent.client.INTERVAL_SECONDS = 1e-4\n"
+HURRY = "import gpumemd.agent.reporter; gpumemd.agent.reporter.INTERVAL_SECONDS = 1e-4\n"
 
 
 def injected(package, setting=""):
@@ -201,12 +202,100 @@ def test_a_job_that_only_imports_is_left_alone(package, job):
         ("jax", "", "jax.numpy.ones((2**20, 2**20), 'uint8').block_until_ready()"),
     ],
 )
-def test_a_real_out_of_memory_error_is_counted_once(package, setting, code, serve):
-    env, daemon = os.environ | injected(package, setting), serve()
-    assert subprocess.run([sys.executable, "-c", f"import os, {package}\n{code}"], env=env).returncode == 1
-    [incident] = wait_for(lambda: [each for each in daemon.get("/v1/incidents") if each["kind"] == "oom"])
-    assert (incident["gpu"], incident["cause"], incident["count"]) == (0, "too_large", 1)
-    assert daemon.scrape().value("oom_events_total", gpu=0) == 1
+def test_a_real_out_of_memory_error_is_counted_once(package, setting, code, reports_of):
+    failures = failures_in(reports_of(f"import os, {package}\n{code}", injected(package, setting), status=1))
+    [counted] = [each for each in failures if not each.get("counted")]
+    assert counted["gpu"] in subprocess.check_output(["nvidia-smi", "-L"], text=True)
+    assert counted.get("requested_bytes") == 2**40 or "cudaMallocAsync" in setting
+    assert failures[-1].get("fatal", False) == ("os._exit" not in code)
+
+
+@pytest.fixture
+def reports_of(scratch, cleanup):
+    """Runs a program to its end, and returns what its agent sent."""
+    listener = ReportListener(scratch / "socket").start()
+    cleanup.callback(listener.close)
+
+    def run(code, env, status=0):
+        (scratch / "job.py").write_text(code)
+        result = subprocess.run([sys.executable, scratch / "job.py"], env=os.environ | env)
+        reports = listener.all()
+        print(*reports[-4:], sep="\n")
+        assert result.returncode == status
+        assert not any(report["problems"] for report in reports)
+        return reports
+
+    return run
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_both_peaks_outlast_a_reset(backend, reports_of):
+    code = f"""{TORCH}
+take({8 * GIB}); torch.cuda.synchronize(); torch.cuda.empty_cache(); torch.cuda.reset_peak_memory_stats()
+assert torch.cuda.max_memory_allocated() <= {GIB}
+"""
+    pool = reports_of(code, injected("torch", BACKENDS[backend]))[-1]["pools"][0]
+    assert pool["used_peak_bytes"] == 9 * GIB
+    assert pool["reserved_bytes"] < 2 * GIB < 9 * GIB <= pool["reserved_peak_bytes"] < 12 * GIB
+
+
+@pytest.mark.parametrize(
+    "capture",
+    [
+        f"with torch.cuda.graph(graph): take({4 * GIB}).zero_()",
+        "torch.cuda.set_stream(torch.cuda.Stream())\n"
+        f"graph.capture_begin(); take({4 * GIB}).zero_(); graph.capture_end()",
+    ],
+    ids=["context-manager", "by-hand"],
+)
+def test_a_graphs_pool_is_no_cache(capture, reports_of):
+    code = f"{TORCH}graph = torch.cuda.CUDAGraph()\n{capture}\ntake(2**40)"
+    pool = failures_in(reports_of(code, injected("torch"), status=1))[-1]["pools"][0]
+    assert 4 * GIB <= pool["graph_bytes"] < 4.01 * GIB
+    assert 5 * GIB <= pool["used_bytes"] < 5.01 * GIB
+
+
+def test_a_start_on_a_full_card(reports_of, job):
+    code = """
+        import torch
+        held = torch.empty(torch.cuda.mem_get_info()[0] - 2**26, dtype=torch.uint8, device="cuda")
+    """
+    job(code)
+    reports = reports_of("import torch; torch.ones(1, device='cuda')", injected("torch"), status=1)
+    [failure] = failures_in(reports)
+    assert (failure["fatal"], failure["outside_pool"], failure["framework"]) == (True, True, "pytorch")
+    assert failure["gpu"] in subprocess.check_output(["nvidia-smi", "-L"], text=True)
+
+
+@pytest.mark.parametrize(
+    ("package", "code"),
+    [
+        ("jax", JAX + "jax.numpy.ones((2**15, 2**20), 'uint8').block_until_ready()"),
+        ("cupy", CUPY + f"cupy.get_default_memory_pool().set_limit({4 * GIB}); cupy.empty({32 * GIB}, 'u1')"),
+    ],
+    ids=["jax", "cupy"],
+)
+def test_a_fatal_failure_keeps_its_pool_and_limit(package, code, reports_of):
+    [failure] = failures_in(reports_of(code, injected(package), status=1))
+    pool = next(pool for pool in failure["pools"] if pool["name"] == package)
+    assert (failure["fatal"], failure["framework"], failure["requested_bytes"]) == (True, package, 32 * GIB)
+    assert (failure["gpu"], failure["limit_bytes"]) == (pool["gpu"], pool["limit_bytes"])
+    assert pool["used_bytes"] >= GIB
+
+
+def test_a_spawned_rank_that_dies_of_a_failure_says_so_and_its_parent_does_not(reports_of):
+    code = """
+import torch
+def rank(number): torch.empty(2**40, dtype=torch.uint8, device="cuda")
+if __name__ == "__main__": torch.multiprocessing.spawn(rank)
+"""
+    seen, fatal = failures_in(reports_of(code, injected("torch"), status=1))
+    assert (fatal["fatal"], fatal["counted"], fatal["at"]) == (True, True, seen["at"])
+
+
+def test_importing_pytorch_or_jax_starts_no_agent(job):
+    worker = job("import jax, torch; torch.cuda.is_available()", env=injected("jax") | injected("torch"))
+    assert not worker.value("'gpumemd' in sys.modules")
 
 
 @pytest.mark.namespaces

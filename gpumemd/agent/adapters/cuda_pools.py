@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from gpumemd.agent.libcuda import RESERVED, USED, USED_PEAK, LibCuda
+from gpumemd.agent.libcuda import RESERVED, RESERVED_PEAK, USED, USED_PEAK, LibCuda
 from gpumemd.agent.pools import PoolReading, clean_name
 
 
@@ -21,8 +21,17 @@ def read_ours(module: Any, cuda: LibCuda) -> Iterator[PoolReading]:
 
 
 def _read(cuda: LibCuda, name: str, uuid: str, handle: int) -> PoolReading:
-    reserved, used, peak = (cuda.pool_attribute(handle, each) for each in (RESERVED, USED, USED_PEAK))
-    return PoolReading(name, uuid, reserved, used, peak, trim=partial(cuda.trim_pool, handle), handle=handle)
+    attribute = partial(cuda.pool_attribute, handle)
+    return PoolReading(
+        name,
+        uuid,
+        attribute(RESERVED),
+        attribute(USED),
+        attribute(USED_PEAK),
+        attribute(RESERVED_PEAK),
+        trim=partial(cuda.trim_pool, handle),
+        handle=handle,
+    )
 
 
 def without_doubles(pools: list[PoolReading]) -> list[PoolReading]:

@@ -18,5 +18,6 @@ def read(xla_bridge: Any, cuda: LibCuda) -> Iterator[PoolReading]:
                 stats["pool_bytes"],
                 stats["bytes_in_use"],
                 stats["peak_bytes_in_use"],
+                stats.get("peak_pool_bytes"),
                 limit_bytes=stats.get("bytes_limit") or None,
             )

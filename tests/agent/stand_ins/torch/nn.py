@@ -1,0 +1,1 @@
+"""Loaded after `torch.cuda`, as the real one is."""
