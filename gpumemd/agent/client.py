@@ -91,6 +91,8 @@ class Client:
         elif failure:
             self.report_failure(failure, error)
         elif end.is_abrupt:
+            self._reporter.report_last()
+        else:  # Other threads may go on, but exit handlers may take a pool away before the last report.
             self._reporter.report_now()
 
     def close(self) -> None:

@@ -81,13 +81,16 @@ def fatal_failure(uncaught: BaseException | None) -> tuple[BaseException, Failur
 def same_as(fatal: Failure, reported: list[Failure]) -> Failure | None:
     """The failure that was reported when this error was raised."""
     for earlier in reversed(reported):
-        if earlier.framework and (earlier.framework != fatal.framework or fatal.outside_pool):
+        is_recent = fatal.at - earlier.at < _JUST_BEFORE_SECONDS
+        # One from `report_oom` names no framework.
+        same_source = earlier.framework == fatal.framework if earlier.framework else is_recent
+        if fatal.outside_pool or not same_source:
             continue
         if earlier.requested_bytes and fatal.requested_bytes:
             # Messages round their sizes, to one decimal at worst.
             if math.isclose(earlier.requested_bytes, fatal.requested_bytes, rel_tol=0.05):
                 return earlier
-        elif earlier is reported[-1] and fatal.at - earlier.at < _JUST_BEFORE_SECONDS:
+        elif earlier is reported[-1] and is_recent:
             return earlier
     return None
 

@@ -27,7 +27,7 @@ Item = TypeVar("Item")
 class Reporter:
     def __init__(self, name: str | None, allow_trim: bool) -> None:
         self.name, self.allow_trim = name, allow_trim
-        self.closed = self.announced = False
+        self.closed = self.announced = self._is_last = False
         self.ending: Json | None = None
         self.inventory = Inventory(self.complain)
         self.recent_failures: deque[Failure] = deque(maxlen=64)
@@ -59,12 +59,13 @@ class Reporter:
     def add_failure(self, failure: Failure) -> None:
         self.recent_failures.append(failure)
         self._failures.append(failure)
-        if failure.fatal or self._urgent_reports.allow():  # The rest of a flood goes with the next report.
+        if failure.fatal:
+            self.report_last()
+        elif self._urgent_reports.allow():  # The rest of a flood goes with the next report.
             self.report_now()
 
     def report_now(self, seconds: float = _FAILURE_WAIT_SECONDS) -> None:
         """The agent's thread does the reading: the caller may hold a lock that a pool's `read` takes."""
-        seconds = seconds if self.ending is None else _EXIT_WAIT_SECONDS
         self._waiting.append(sent := Bell())
         if not self.wake():
             self._reading = self.inventory.read(added=False)
@@ -83,11 +84,19 @@ class Reporter:
             send_without_reading()
         sent.wait(seconds)
 
+    def report_last(self) -> None:
+        """Send a report that may be the last, and so tells the ending if that is known."""
+        try:
+            self._is_last = True
+            self.report_now(_EXIT_WAIT_SECONDS)
+        finally:
+            self._is_last = False
+
     def close(self) -> None:
         if self.closed:
             return
         try:
-            self.report_now(_EXIT_WAIT_SECONDS)
+            self.report_last()
         finally:
             self.closed = True
             self._alarm.ring()
@@ -181,7 +190,7 @@ class Reporter:
             ]
             if events or not reports:
                 reports.append(self._state(reading) | events)
-            if self.ending is not None:
+            if self._is_last and self.ending is not None:
                 reports[-1]["ending"] = self.ending
             for link in self._links:
                 for report in reports:

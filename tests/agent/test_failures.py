@@ -76,6 +76,18 @@ def test_a_multiprocessing_child_tells_its_last_peak_and_its_end(method, run_scr
     assert [each.get("fatal") for each in failures_in(reports)] == [None, True] * 2
 
 
+def test_a_job_whose_threads_outlive_its_main_one_has_not_ended(run_script, listener):
+    code = """
+        import threading
+        def work(): threading.main_thread().join(); torch.cuda.fail(10)
+        threading.Thread(target=work).start()
+    """
+    run_script(START + textwrap.dedent(code))
+    *earlier, last = listener.all()
+    assert [each.get("fatal") for each in failures_in(earlier)] == [None]
+    assert (any("ending" in each for each in earlier), last["ending"]) == (False, {})
+
+
 def test_a_fatal_error_is_reported_though_the_agent_never_started(run_script, listener):
     result = run_script("raise RuntimeError('CUDA failure 2: out of memory')", status=1)
     [failure] = failures_in(listener.all())
