@@ -122,7 +122,8 @@ def test_a_jax_failure_gets_its_gpu_and_limit(load):
 def test_the_real_jax_is_not_started_and_has_what_the_adapter_uses(run_script):
     pytest.importorskip("jax")
     code = """
-        import jax
+        import jax, sys
+        assert "gpumemd" not in sys.modules
         from jax._src import xla_bridge
         from gpumemd.agent.adapters.jax import read
         assert not list(read(xla_bridge, None)) and not xla_bridge._backends

@@ -22,26 +22,22 @@ def test_it_imports_nothing(run_script):
         "torch.cuda.init()",
         "hasattr(ctypes.CDLL(None), 'cuInit')",
         "hasattr(ctypes.CDLL(None), 'cudaMalloc')",
-        *[f"import {name}" for name in ("cupy", "jax_plugins", "tensorflow", "numba.cuda")],
+        *[f"import {name}" for name in ("cupy", "jax_plugins.xla_cuda13", "tensorflow", "pycuda")],
     ],
 )
 def test_its_thread_starts_when_a_gpu_library_is_used(use, run_script, scratch):
-    (scratch / "numba").mkdir()
-    for name in ("cupy", "jax_plugins", "tensorflow", "numba/__init__", "numba/cuda"):
+    (scratch / "jax_plugins").mkdir()
+    for name in ("cupy", "jax_plugins/__init__", "jax_plugins/xla_cuda13", "tensorflow", "pycuda"):
         (scratch / f"{name}.py").touch()
-    code = (
-        f"import ctypes, numba, torch; ctypes.CDLL(None).cuserid; print(threads()); {use}; print(threads())"
-    )
+    code = "import ctypes, jax_plugins, torch; ctypes.CDLL(None).cuserid\n"
+    code += f"print(threads()); {use}; print(threads())"
     assert run_script(THREADS + code).stdout.split() == ["1", "2"]
 
 
 @pytest.mark.parametrize("order", ["{own}; {use}", "{use}; {own}"])
 def test_a_projects_modules_stay_its_own(order, run_script, scratch, listener):
-    names = [
-        name
-        for name in OWN_MODULES
-        if name not in run_script("import sys; print(*sys.modules)").stdout.split()
-    ]
+    built_in = run_script("import sys; print(*sys.modules, *sys.builtin_module_names)").stdout.split()
+    names = [name for name in OWN_MODULES if name not in built_in]
     for name in names:
         (scratch / f"{name}.py").write_text("print(__name__)")
     own = f"import {', '.join(names)}"
@@ -59,7 +55,7 @@ def test_a_copy_works_where_nothing_is_installed_and_an_existing_sitecustomize_r
     path = gpumemd("inject", scratch / "copy").stdout.strip().removeprefix("PYTHONPATH=")
     stand_ins = __file__.replace("test_injection.py", "stand_ins")
     result = run_script(
-        "import sitecustomize, sys, torch; torch.cuda.hold(8, 5)\n"
+        "import gpumemd, sitecustomize, sys, torch; torch.cuda.hold(8, 5)\n"
         "print(sitecustomize.marker, sys.modules['gpumemd'].__file__, 'gpumemd.counters' in sys.modules)",
         python=scratch / "bare/bin/python",
         PYTHONPATH=f"{path}:{scratch}/site:{stand_ins}",

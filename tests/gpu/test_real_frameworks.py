@@ -293,8 +293,9 @@ if __name__ == "__main__": torch.multiprocessing.spawn(rank)
     assert (fatal["fatal"], fatal["counted"], fatal["at"]) == (True, True, seen["at"])
 
 
-def test_importing_pytorch_or_jax_starts_no_agent(job):
-    worker = job("import jax, torch; torch.cuda.is_available()", env=injected("jax") | injected("torch"))
+@pytest.mark.parametrize("package", ["torch", "jax"])
+def test_an_import_alone_starts_no_agent(package, job):
+    worker = job(f"import {package}", env=injected(package))
     assert not worker.value("'gpumemd' in sys.modules")
 
 

@@ -8,10 +8,11 @@ import os
 import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-# Importing one of these counts as use. JAX imports its plugins only when it starts its back ends.
+# Importing one of these counts as use.
 _GPU_MODULES = frozenset(
-    ("cuda.bindings", "cupy", "gpumemd.cuda", "jax_plugins", "numba.cuda", "pycuda", "rmm", "tensorflow")
+    ("cuda.bindings", "cupy", "gpumemd.cuda", "numba.cuda", "pycuda", "rmm", "tensorflow")
 )
+_JAX_PLUGIN = "jax_plugins.xla_cuda"  # JAX imports it only when it starts its back ends.
 
 
 def _is_loading(name: str) -> bool:
@@ -20,14 +21,25 @@ def _is_loading(name: str) -> bool:
 
 def _load_agent() -> object:
     if "gpumemd" not in sys.modules:
-        machinery, files = sys.modules["_frozen_importlib"], sys.modules["_frozen_importlib_external"]
-        # Only our package is loaded. Its parent directory may be another environment's site-packages.
-        package = os.path.dirname(os.path.dirname(_HERE))
-        spec = files.spec_from_file_location("gpumemd", os.path.join(package, "__init__.py"))
-        installed = machinery._find_spec("gpumemd", None)
-        machinery._load(installed if installed and installed.origin else spec)
-    __import__("gpumemd.agent")
-    return sys.modules["gpumemd.agent"]
+        machinery = sys.modules["_frozen_importlib"]
+        if not machinery._find_spec(
+            "gpumemd", None
+        ).origin:  # A mere directory of that name, as a checkout is.
+            machinery._load(_PackageFinder().find_spec("gpumemd"))
+    return __import__("gpumemd.agent").agent
+
+
+class _PackageFinder:
+    """Last on `sys.meta_path`: finds gpumemd where it is not installed.
+
+    The package's parent directory stays off `sys.path`, as it may be another environment's site-packages.
+    """
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        if name != "gpumemd":
+            return None
+        source = os.path.join(os.path.dirname(os.path.dirname(_HERE)), "__init__.py")
+        return sys.modules["_frozen_importlib_external"].spec_from_file_location(name, source)
 
 
 class _GpuUseWatcher:
@@ -50,7 +62,7 @@ class _GpuUseWatcher:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         try:
-            if name in _GPU_MODULES:
+            if name in _GPU_MODULES or name.startswith(_JAX_PLUGIN):
                 self._start_outside_import_lock()
             elif name == "ctypes" and not self._watches_ctypes and "gpumemd.agent" not in sys.modules:
                 self._watches_ctypes = True
@@ -90,6 +102,7 @@ class _GpuUseWatcher:
 def _watch() -> None:
     watcher = _GpuUseWatcher()
     sys.meta_path.insert(0, watcher)
+    sys.meta_path.append(_PackageFinder())  # type: ignore[arg-type]
     if "ctypes" in sys.modules:
         watcher.find_spec("ctypes")
     was_loaded = "atexit" in sys.modules
