@@ -29,6 +29,7 @@ lint: .venv/.has-lint .venv/.has-cuda
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 generated: .venv/.has-test  ## Rewrite the golden scrape and the table in docs/metrics.md
 	UPDATE_GOLDEN=1 $(BIN)/pytest tests/daemon/test_exposition.py -k "golden or docs"

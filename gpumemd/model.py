@@ -7,6 +7,9 @@ process      = pool used + pool cached + outside pools
 from dataclasses import dataclass
 from typing import Literal
 
+HostMeasure = Literal["estimate", "working_set", "rss", "pss", "uss"]
+"""A tree's memory with shared pages counted once, a cgroup's working set, or a sum over the processes."""
+
 
 @dataclass(frozen=True, slots=True)
 class Owner:
@@ -70,6 +73,7 @@ class MigInstance:
     uuid: str
     capacity_bytes: int | None = None
     used_bytes: int | None = None
+    profile: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,9 +92,18 @@ class GpuMemory:
     peak_bytes: int | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class LastXid:
+    code: int
+    time: float
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Gpu:
-    """A GPU. `gpu` is nvidia-smi's index; `note` says why it is down or what cannot be attributed."""
+    """A GPU. `gpu` is nvidia-smi's index; `note` says why it is down or what cannot be attributed.
+
+    On a `numa_node`, used memory includes page cache. `allocated_to` are Slurm jobs, by the site's mapping.
+    """
 
     gpu: int
     uuid: str | None = None
@@ -99,17 +112,20 @@ class Gpu:
     up: bool
     note: str | None = None
     unified: bool
+    numa_node: bool = False
     memory: GpuMemory
     sensors: Sensors
     mig: tuple[MigInstance, ...]
     oom_events: int
     xid_events: int
+    last_xids: tuple[LastXid, ...] = ()
+    allocated_to: tuple[str, ...] = ()
     simulated: bool
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Holding:
-    """What one process has on one GPU."""
+    """What one process has on one GPU. Its growth is that of the floor of its live memory, where known."""
 
     gpu: int
     uuid: str | None = None
@@ -120,6 +136,8 @@ class Holding:
     pool_used_bytes: int | None = None
     pool_cached_bytes: int | None = None
     outside_pools_bytes: int | None = None
+    growth_bytes_per_minute: int | None = None
+    seconds_until_full: int | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -131,7 +149,9 @@ class Process:
     rank: int | None = None
     worker: bool | None = None
     owner: Owner
+    job_id: str | None = None
     started_at: float | None = None
+    idle_seconds: int | None = None
     gpu_memory_bytes: int | None = None
     host_rss_bytes: int | None = None
     host_pss_bytes: int | None = None
@@ -187,6 +207,37 @@ class Workload:
     utilization_ratio: float | None = None
     pool_reserved_bytes: int | None = None
     pool_used_bytes: int | None = None
+    idle_memory_bytes: int | None = None
+    held_seconds: float | None = None
+    busy_seconds: float | None = None
+    byte_seconds: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WorkloadTotal:
+    """One owner's processes on all GPUs, and its jobs on the host. The peak is the peak of the sum."""
+
+    owner: Owner
+    gpu_memory_peak_bytes: int | None = None
+    host_memory_bytes: int | None = None
+    host_limit_bytes: int | None = None
+
+
+Cause = Literal[
+    "neighbor", "own_growth", "leak", "outside_pools", "fragmentation", "too_large", "own_limit", "unknown"
+]
+OomOutcome = Literal["fatal", "caught", "inferred"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LastOom:
+    """When a workload last ran out of memory in this way. The cause `host_oom` has no GPU."""
+
+    owner: Owner
+    gpu: int | None = None
+    cause: Cause | Literal["host_oom"]
+    outcome: OomOutcome
+    time: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -215,6 +266,8 @@ class Snapshot:
     gpus: tuple[Gpu, ...]
     processes: tuple[Process, ...]
     workloads: tuple[Workload, ...]
+    workload_totals: tuple[WorkloadTotal, ...] = ()
+    last_ooms: tuple[LastOom, ...] = ()
     clients: tuple[PoolClient, ...]
 
 
@@ -251,6 +304,7 @@ class Exit:
     pid: int
     name: str | None = None
     owner: Owner
+    job_id: str | None = None
     gpus: tuple[int, ...]
     started_at: float | None = None
     first_seen_at: float
@@ -260,6 +314,7 @@ class Exit:
     peak_host_bytes: int | None = None
     exit_status: int | None = None
     mean_utilization_ratio: float | None = None
+    unwatched_seconds: float | None = None
     simulated: bool = False
 
 
@@ -269,6 +324,7 @@ class Holder:
 
     pid: int | None = None
     name: str | None = None
+    rank: int | None = None
     owner: Owner
     role: Literal["victim", "culprit", "same_job"] | None = None
     memory_bytes: int | None = None
@@ -279,15 +335,15 @@ class Holder:
     pool_limit_bytes: int | None = None
 
 
-IncidentKind = Literal["oom", "suspected_oom", "xid", "gpu_lost"]
-Cause = Literal[
-    "neighbor", "own_growth", "leak", "outside_pools", "fragmentation", "too_large", "own_limit", "unknown"
-]
+IncidentKind = Literal["oom", "suspected_oom", "xid", "gpu_lost", "host_oom"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Incident:
-    """Something that went wrong, `count` times from `time` to `last_time`. Its figures are the first's."""
+    """Something that went wrong, `count` times from `time` to `last_time`. Its figures are the first's.
+
+    `fatal` says whether the process ended of it. The sizes of a `host_oom` are of host memory.
+    """
 
     id: str
     kind: IncidentKind
@@ -302,6 +358,7 @@ class Incident:
     pid: int | None = None
     name: str | None = None
     owner: Owner | None = None
+    job_id: str | None = None
     cause: Cause = "unknown"
     culprit_pid: int | None = None
     verdict: str
@@ -314,6 +371,70 @@ class Incident:
     simulated: bool = False
     holders: tuple[Holder, ...] | None = None
     timeline: tuple[Series, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class JobGpu:
+    """A job on one GPU or MIG instance. `used` is false if it ran no kernel there.
+
+    `needed_bytes` is its peak live memory and its overhead, and its peak where its pools are not known.
+    """
+
+    gpu: int
+    uuid: str | None = None
+    mig_uuid: str | None = None
+    capacity_bytes: int | None = None
+    peak_bytes: int | None = None
+    peak_live_bytes: int | None = None
+    needed_bytes: int | None = None
+    mean_utilization_ratio: float | None = None
+    held_seconds: float
+    idle_seconds: float | None = None
+    used: bool | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class JobProcess:
+    pid: int
+    name: str | None = None
+    rank: int | None = None
+    running: bool
+    exit_status: int | None = None
+    peak_gpu_bytes: int | None = None
+
+
+JobEnding = Literal["completed", "failed", "killed", "out_of_memory", "out_of_host_memory"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    """What a job had on this node. Both peaks are peaks of sums. `incidents` are IDs.
+
+    `unwatched_seconds` is the part of its life for which the daemon was down or not yet started.
+    """
+
+    id: str
+    name: str | None = None
+    owner: Owner
+    running: bool
+    started_at: float
+    ended_at: float | None = None
+    ending: JobEnding | None = None
+    exit_status: int | None = None
+    process_count: int
+    ranks: tuple[int, ...] = ()
+    processes: tuple[JobProcess, ...]
+    incidents: tuple[str, ...]
+    gpus: tuple[JobGpu, ...]
+    peak_gpu_bytes: int | None = None
+    gpu_hours: float
+    gib_hours: float
+    peak_host_bytes: int | None = None
+    host_limit_bytes: int | None = None
+    host_measure: HostMeasure | None = None
+    unwatched_seconds: float | None = None
+    summary: str
+    simulated: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

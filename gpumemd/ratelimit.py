@@ -1,3 +1,4 @@
+import math
 import time
 
 
@@ -7,11 +8,11 @@ class RateLimit:
     def __init__(self, per_second: float, burst: int) -> None:
         self._per_second, self._burst = per_second, burst
         self._tokens = float(burst)
-        self._filled_at = time.monotonic()
+        self._filled_at = -math.inf
 
-    def allow(self) -> bool:
-        now = time.monotonic()
-        self._tokens = min(self._burst, self._tokens + (now - self._filled_at) * self._per_second)
+    def allow(self, now: float | None = None) -> bool:
+        now = time.monotonic() if now is None else now
+        self._tokens = min(self._burst, self._tokens + max(now - self._filled_at, 0) * self._per_second)
         self._filled_at = now
         if self._tokens < 1:
             return False

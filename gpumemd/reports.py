@@ -1,6 +1,10 @@
 """What a client may say, on the socket and over HTTP alike."""
 
-from typing import Annotated, Literal, TypeVar
+import contextlib
+import functools
+import json
+import operator
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -11,7 +15,7 @@ from pydantic import (
     ValidationError,
     field_validator,
 )
-from pydantic_core import PydanticCustomError
+from pydantic_core import ErrorDetails, PydanticCustomError
 from pydantic_core.core_schema import ValidationInfo
 
 from gpumemd.errors import Refusal
@@ -138,14 +142,32 @@ class Ending(Strict):
     other_error: bool = Field(default=False, description="An error that is no failed allocation ends it.")
 
 
+class ChildEnded(Strict):
+    """`gpumemd run` knows its command's exit status on any kernel."""
+
+    pid: Annotated[int, Field(ge=1)]
+    status: Annotated[int, Field(ge=0, le=255)]
+
+
 class SocketMessage(Report):
     """On the socket a report can also answer a trim, and a line with `trim` asks for one."""
 
     allow_trim: bool = False
     ending: Ending | None = None
+    child_ended: ChildEnded | None = None
     trimmed: TrimAnswer | None = None
     trim: SocketTrimRequest | None = None
 
+    @property
+    def is_request(self) -> bool:
+        return self.trim is not None
+
+    @property
+    def reply(self) -> TrimAnswer | None:
+        return self.trimmed
+
+
+_MOST_ROUNDS = 3
 
 Model = TypeVar("Model", bound=Strict)
 
@@ -160,7 +182,36 @@ def parse(model: type[Model], data: bytes) -> Model:
     try:
         return model.model_validate_json(data)
     except ValidationError as error:
+        if issubclass(model, Report) and (salvaged := _without_additions(model, data, error)):
+            return salvaged
         raise Refusal(422, "; ".join(_describe(error)[:3])) from None
+
+
+def _without_additions(model: type[Model], data: bytes, error: ValidationError) -> Model | None:
+    """An agent may be newer than we are. What it says that we do not understand costs only that."""
+    if not error.errors()[0]["loc"]:
+        return None
+    report = json.loads(data)
+    for _ in range(_MOST_ROUNDS if isinstance(report.get("agent"), str) else 0):
+        problems = error.errors(include_url=False, include_input=False)
+        # A record that lacks a field goes as a whole. From the back, so that the indexes stay right.
+        places = {each["loc"][: -1 if each["type"] == "missing" else None]: each for each in problems}
+        for path, problem in reversed(places.items()):
+            _leave_out(report, [part for part in path if part != "[key]"], problem)
+        try:
+            return model.model_validate_json(json.dumps(report))
+        except ValidationError as remaining:
+            error = remaining
+    return None
+
+
+def _leave_out(report: Any, path: list[Any], problem: ErrorDetails) -> None:
+    with contextlib.suppress(LookupError, TypeError):
+        holder = functools.reduce(operator.getitem, path[:-1], report)
+        if problem["type"] == "too_long":
+            del holder[path[-1]][problem["ctx"]["max_length"] :]
+        else:
+            del holder[path[-1]]
 
 
 def _describe(error: ValidationError) -> list[str]:

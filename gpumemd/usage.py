@@ -4,13 +4,13 @@ import math
 import os
 import time
 
-from gpumemd.sampling.helper import Helper
-from gpumemd.sampling.peaks import ProcessUsage
+from gpumemd.watching.asker import Asker
+from gpumemd.watching.messages import AskUsage, ProcessUsage
 
 _PATIENCE_SECONDS = 5.0
 _RETRY_SECONDS = 30.0
 
-_helpers: dict[int, Helper] = {}  # By the PID that started it, since a fork needs its own.
+_asker: Asker | None = None
 _retry_at = math.inf
 
 
@@ -19,15 +19,20 @@ def process_usage(pid: int | None = None) -> ProcessUsage:
 
     The first call starts a small process for NVML, which sleeps between calls and ends with this one.
     """
-    global _retry_at
+    global _asker, _retry_at
     own_pid, now = os.getpid(), time.monotonic()
     pid = own_pid if pid is None else pid
     if pid != own_pid and not os.path.isdir(f"/proc/{pid:d}"):
         return ProcessUsage(pid, note=f"there is no process with PID {pid}")
-    helper = _helpers.get(own_pid)
-    if not helper or (now > _retry_at and not helper.stalled):
-        helper, _retry_at = Helper("gpumemd.sampling.prober"), math.inf
-        _helpers[own_pid] = helper
-    usage: ProcessUsage = helper.ask(pid, _PATIENCE_SECONDS) or ProcessUsage(pid, note="NVML hung or crashed")
+    asker = _asker
+    if not (asker and asker.is_usable) or (now > _retry_at and not asker.is_stalled):
+        try:
+            asker, _retry_at = Asker(), math.inf
+        except OSError as error:
+            return ProcessUsage(pid, note=f"the sampler cannot be started: {error.strerror}")
+        _asker = asker
+    usage: ProcessUsage = asker.ask(AskUsage(pid), _PATIENCE_SECONDS) or ProcessUsage(
+        pid, note="NVML hung or crashed"
+    )
     _retry_at = min(_retry_at, now + _RETRY_SECONDS) if usage.note else math.inf
     return usage

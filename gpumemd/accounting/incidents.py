@@ -1,133 +1,136 @@
-"""Turns an event and the traces around it into an incident."""
+"""Turns an occurrence into an incident, with its verdict."""
 
 import secrets
-import time
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import replace
 
-from gpumemd.accounting.ledger import PoolSum
-from gpumemd.accounting.series import Trace
-from gpumemd.accounting.tracked import NOBODY, Moment, TrackedGpu, TrackedHolding
-from gpumemd.accounting.verdict import Evidence, judge, who
-from gpumemd.model import Holder, Incident, IncidentKind, Series
+from gpumemd.accounting import advice
+from gpumemd.accounting.clock import Now
+from gpumemd.accounting.node import Node
+from gpumemd.accounting.occurrence import Occurrence
+from gpumemd.accounting.scene import Scene, evidence_of
+from gpumemd.accounting.verdict import judge, who
+from gpumemd.model import Holder, Incident
+from gpumemd.sampling.host.records import HostJob, HostKill, HostProcess
 from gpumemd.sampling.readings import remainder
 from gpumemd.units import format_bytes
 
-LOOKBACK_SECONDS = 60
+MOST_HOLDERS = 64
 
 
-@dataclass(kw_only=True)
-class Event:
-    """What is known when something goes wrong. `at` is monotonic."""
-
-    kind: IncidentKind
-    gpu: TrackedGpu | None
-    uuid: str | None
-    at: float
-    count: int = 1
-    subject: Holder | None = None
-    listed_pid: int | None = None  # The subject's PID in the driver's list, if that is known.
-    pools: dict[TrackedHolding, PoolSum] = field(default_factory=dict)
-    requested: int | None = None
-    xid: int | None = None
-    reason: str | None = None
-    moment: Moment | None = None
+def new_id() -> str:
+    return secrets.token_hex(4)
 
 
-def unix_time(monotonic: float) -> float:
-    return round(time.time() - (time.monotonic() - monotonic), 3)
-
-
-def make_incident(event: Event, timeline: tuple[Series, ...], simulated: bool) -> Incident:
-    gpu, moment, subject = event.gpu, event.moment, event.subject
-    holders = _holders(event, gpu, moment) if gpu and moment else []
-    used = moment.level.used if moment else None
-    free = remainder(gpu.usable_bytes, used) if gpu else None
-    where = f"GPU {gpu.index}" if gpu else event.uuid or "a GPU"
-    incident = Incident(
-        id=secrets.token_hex(4),
-        kind=event.kind,
-        inferred=event.kind == "suspected_oom",
-        time=unix_time(event.at),
-        last_time=unix_time(event.at),
-        count=event.count,
-        gpu=gpu.index if gpu else None,
-        uuid=event.uuid,
-        verdict=f"{where} reported Xid {event.xid}."
-        if event.xid
-        else f"{where} stopped answering ({event.reason}).",
-        xid=event.xid,
-        requested_bytes=event.requested,
-        capacity_bytes=gpu.usable_bytes if gpu else None,
-        used_bytes=used,
-        free_bytes=free,
-        simulated=simulated,
-        holders=tuple(holders),
-        timeline=timeline,
+def _largest_first(holders: Iterable[Holder]) -> tuple[Holder, ...]:
+    """The victim and the culprit are never among those that are left out."""
+    kept = sorted(
+        holders, key=lambda each: (each.role not in ("victim", "culprit"), -(each.memory_bytes or 0))
     )
-    if not subject:
-        return incident
+    return tuple(sorted(kept[:MOST_HOLDERS], key=lambda each: -(each.memory_bytes or 0)))
 
-    listed = next((holder for holder in holders if holder.pid and holder.pid == event.listed_pid), None)
-    neighbors = [holder for holder in holders if holder is not listed]
-    victim = subject
-    if listed:
-        victim = replace(
-            subject,
-            memory_bytes=listed.memory_bytes,
-            growth_bytes=listed.growth_bytes,
-            grew_seconds_ago=listed.grew_seconds_ago,
+
+def _where(occurrence: Occurrence, mig_uuid: str | None) -> str:
+    if not occurrence.gpu:
+        return occurrence.uuid or "a GPU"
+    return f"{'a MIG instance of ' if mig_uuid else ''}GPU {occurrence.gpu.index}"
+
+
+def bare_incident(occurrence: Occurrence, mig_uuid: str | None, now: Now) -> Incident:
+    """What happened, with no figures of the GPU."""
+    victim, where = occurrence.victim, _where(occurrence, mig_uuid)
+    requested = occurrence.report.requested_bytes if occurrence.report else None
+    if not victim:
+        said = (
+            f"reported Xid {occurrence.xid}" if occurrence.xid else f"stopped answering ({occurrence.reason})"
         )
-    verdict = judge(Evidence(victim, neighbors, event.requested, used, free))
-    if incident.inferred:
-        happened = f"ended while {where} was nearly full, and may have run out of memory"
-    elif event.requested is None:
-        happened = f"ran out of memory on {where}"
+        happened = f"{where} {said}"
+    elif occurrence.kind == "suspected_oom":
+        happened = f"{who(victim)} ended while {where} was nearly full, and may have run out of memory"
+    elif requested is None:
+        happened = f"{who(victim)} ran out of memory on {where}"
     else:
-        happened = f"could not get {format_bytes(event.requested)} on {where}"
+        happened = f"{who(victim)} could not get {format_bytes(requested)} on {where}"
+    return Incident(
+        id=new_id(),
+        kind=occurrence.kind,
+        inferred=occurrence.kind == "suspected_oom",
+        time=now.unix_at(occurrence.at),
+        last_time=now.unix_at(occurrence.at),
+        gpu=occurrence.gpu.index if occurrence.gpu else None,
+        uuid=occurrence.uuid,
+        mig_uuid=mig_uuid,
+        pid=victim.pid if victim else None,
+        name=victim.name if victim else None,
+        owner=victim.owner if victim else None,
+        verdict=f"{happened}.",
+        xid=occurrence.xid,
+        requested_bytes=requested,
+    )
+
+
+def judged_incident(node: Node, occurrence: Occurrence, scene: Scene, now: Now) -> Incident:
+    incident = replace(
+        bare_incident(occurrence, scene.mig_uuid, now),
+        capacity_bytes=scene.usable,
+        used_bytes=scene.used,
+        free_bytes=scene.free,
+        holders=_largest_first(scene.holders.values()),
+    )
+    if not occurrence.victim:
+        return incident
+    evidence = evidence_of(node, occurrence, occurrence.victim, scene)
+    verdict = judge(evidence)
+    others = (
+        replace(each, role="culprit") if each is verdict.culprit else each
+        for each in (*evidence.siblings, *evidence.neighbors)
+    )
     return replace(
         incident,
-        pid=victim.pid,
-        name=victim.name,
-        owner=victim.owner,
         cause=verdict.cause,
-        culprit_pid=verdict.culprit_pid,
-        verdict=f"{who(victim)} {happened}: {verdict.reason}.",
-        holders=tuple(sorted([victim, *neighbors], key=lambda holder: -(holder.memory_bytes or 0))),
+        culprit_pid=verdict.culprit.pid if verdict.culprit else None,
+        verdict=f"{incident.verdict[:-1]}: {verdict.reason}.",
+        advice=advice.advise(verdict, evidence),
+        holders=_largest_first([evidence.victim, *others]),
     )
 
 
-def _holders(event: Event, gpu: TrackedGpu, moment: Moment) -> list[Holder]:
-    holders = []
-    for pid, holding in moment.holdings.items():
-        size, pools = (moment.level.processes or {}).get(pid), event.pools.get(holding)
-        is_recent = holding.since > event.at - LOOKBACK_SECONDS
-        growth, ago = _growth(holding.memory, size, event.at, holding.baseline if is_recent else None)
-        holders.append(
-            Holder(
-                pid=pid,
-                name=holding.process.name,
-                owner=holding.process.owner,
-                memory_bytes=size,
-                growth_bytes=growth,
-                grew_seconds_ago=ago,
-                pool_reserved_bytes=pools.reserved if pools else None,
-                pool_used_bytes=pools.used if pools else None,
-                pool_limit_bytes=pools.limit if pools else None,
-            )
+def host_incident(kill: HostKill, job: HostJob, stand_in: Holder, used: int | None, now: Now) -> Incident:
+    """`stand_in` is the job itself. Its workers have no owner of their own, and the victim may be unknown."""
+
+    def holder(member: HostProcess) -> Holder:
+        return replace(
+            stand_in,
+            pid=member.pid,
+            name=member.name,
+            rank=member.rank,
+            role="victim" if member is kill.victim else "same_job",
+            memory_bytes=member.peak_bytes,
         )
-    if unseen := moment.level.unattributed:  # A sidecar's neighbours are all in here.
-        growth, ago = _growth(gpu.unattributed, unseen, event.at, None)
-        holders.append(Holder(owner=NOBODY, memory_bytes=unseen, growth_bytes=growth, grew_seconds_ago=ago))
-    return sorted(holders, key=lambda holder: -(holder.memory_bytes or 0))
 
-
-def _growth(trace: Trace, size: int | None, at: float, baseline: int | None) -> tuple[int | None, int | None]:
-    """How far `size` is above the minute's low, and how many seconds ago it passed half of that."""
-    if size is None:
-        return None, None
-    points = trace.maxima(int(at) - LOOKBACK_SECONDS, int(at) - 1)
-    low = min(point for point in (*points, baseline, size) if point is not None)
-    if low == size:
-        return 0, None
-    below_half = (ago for ago, point in enumerate(reversed(points)) if (point or 0) <= (low + size) / 2)
-    return size - low, next(below_half, LOOKBACK_SECONDS)
+    victim = holder(kill.victim) if kill.victim else None
+    subject = who(victim) if victim else f"A process of {stand_in.name or 'a job'} ({stand_in.owner})"
+    was = "was probably" if kill.inferred else "was"
+    limit = (
+        f"its {format_bytes(kill.limit_bytes)} of host memory" if kill.limit_bytes else "the host's memory"
+    )
+    before = f", of which it had {format_bytes(used)} when last measured" if used else ""
+    return Incident(
+        id=new_id(),
+        kind="host_oom",
+        inferred=kill.inferred,
+        fatal=True,
+        time=round(now.unix, 3),
+        last_time=round(now.unix, 3),
+        count=kill.victims,
+        pid=victim.pid if victim else None,
+        name=victim.name if victim else stand_in.name,
+        owner=stand_in.owner,
+        cause="own_limit" if kill.limit_bytes else "unknown",
+        verdict=f"{subject} {was} killed by the kernel, as the job ran out of {limit}{before}.",
+        advice=advice.HOST_OOM,
+        capacity_bytes=kill.limit_bytes,
+        used_bytes=used,
+        free_bytes=remainder(kill.limit_bytes, used),
+        holders=_largest_first([*filter(None, [victim]), *map(holder, job.members.values())]),
+    )

@@ -1,121 +1,58 @@
-"""Joins the driver's figures with the clients' pools into the records of a snapshot."""
+"""The engine's state as the frozen records of a snapshot."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterator
 
+from gpumemd import __version__, model
 from gpumemd.accounting.clients import TrackedClient, TrackedPool
-from gpumemd.accounting.node import Node
-from gpumemd.accounting.tracked import TrackedGpu, TrackedHolding, TrackedProcess
-from gpumemd.model import (
-    Gpu,
-    GpuMemory,
-    Holding,
-    MigInstance,
-    Owner,
-    Pool,
-    PoolClient,
-    Process,
-    Sensors,
-    Workload,
-)
-from gpumemd.protocol import uuid_key
+from gpumemd.accounting.engine import Engine
+from gpumemd.accounting.joining import outside_pools, place
+from gpumemd.accounting.node import FOREIGN_PIDS, NO_LIST
+from gpumemd.accounting.tracked import PoolSum, TrackedGpu, TrackedHolding, TrackedProcess
+from gpumemd.accounting.workloads import WorkloadOnGpu, utilization_of
+from gpumemd.model import Owner
 from gpumemd.sampling.readings import remainder, total
 
-_OTHER_PIDS = (
-    "processes have no name or owner: this driver lists the host's PIDs, and the daemon has a PID namespace "
-    "of its own"
-)
 _HIDDEN_PIDS = "some processes have no name or owner: the daemon cannot find their PIDs in its /proc"
-_NO_LIST = "the driver does not list this GPU's processes"
 
 
-@dataclass(slots=True)
-class PoolSum:
-    reserved: int = 0
-    used: int = 0
-    limit: int | None = None
-
-    def add(self, pool: TrackedPool) -> None:
-        limit = pool.report.limit_bytes
-        self.limit = limit if not self.reserved else total([self.limit, limit])
-        self.reserved += pool.report.reserved_bytes
-        self.used += pool.report.used_bytes
-
-
-def top_level_device_pools(client: TrackedClient) -> list[TrackedPool]:
-    """Only these enter the ledger. A nested pool's memory is counted with its parent's."""
-    return [pool for pool in client.pools.values() if pool.report.gpu and not pool.report.within]
-
-
-def listed_pid(node: Node, client: TrackedClient) -> int | None:
-    """The PID under which the driver would list the client, if that is known."""
-    return None if node.driver_uses_other_pids else client.pid
-
-
-def process_of(node: Node, client: TrackedClient) -> TrackedProcess | None:
-    """The process that the driver lists under the client's PID, unless that is another one."""
-    pid = listed_pid(node, client)
-    process = node.processes.get(pid) if pid else None
-    if not process:
-        return None
-    if client.identity:
-        return process if client.identity.is_same(process.identity) else None
-    # It ended before it could be identified, or /proc hides it.
-    return process if not process.identity or client.uid in (None, process.identity.uid) else None
-
-
-def place(node: Node, uuid: str | None) -> tuple[int | None, str | None]:
-    """The GPU's index, if the daemon sees it, and the UUID as the driver spells it."""
-    gpu = node.find_gpu(uuid)
-    if not (gpu and uuid):
-        return None, uuid and ("MIG-" if uuid[:4].upper() == "MIG-" else "GPU-") + uuid_key(uuid)
-    is_whole_gpu = uuid == gpu.uuid or uuid_key(uuid) == uuid_key(gpu.uuid or "")
-    return gpu.index, gpu.uuid if is_whole_gpu else "MIG-" + uuid_key(uuid)
+def take_snapshot(engine: Engine, host: model.Host, store_up: bool) -> model.Snapshot:
+    node, ledger = engine.node, Ledger(engine)
+    gap = node.gap_microseconds.peak(engine.now.monotonic)
+    return model.Snapshot(
+        time=engine.now.unix,
+        sampled_at=node.sampled_at,
+        interval_seconds=engine.options.interval,
+        peak_window_seconds=engine.options.peak_window,
+        version=__version__,
+        simulated=engine.options.simulated,
+        nvml_up=node.nvml_up,
+        note=node.problem,
+        driver_version=node.driver_version,
+        store_up=store_up,
+        watcher_longest_gap_seconds=None if gap is None else gap / 1e6,
+        oom_events_on_unknown_gpus=engine.recorder.ooms_on_unknown_gpus,
+        host=host,
+        gpus=tuple(map(ledger.gpu, node.gpus)),
+        processes=tuple(ledger.processes()),
+        workloads=tuple(ledger.workloads()),
+        workload_totals=tuple(ledger.workload_totals()),
+        last_ooms=tuple(engine.last_ooms),
+        clients=tuple(map(ledger.client, engine.registry)),
+    )
 
 
 class Ledger:
-    def __init__(self, node: Node, clients: Iterable[TrackedClient], now: float, simulated: bool) -> None:
-        self._node, self._clients, self._now, self._simulated = node, list(clients), now, simulated
-        self.pools_of_holding: dict[TrackedHolding, PoolSum] = {}
-        self._pools_of_workload: dict[tuple[TrackedGpu | str | None, Owner], PoolSum] = {}
-        self._holdings: dict[TrackedHolding, Holding] = {}
-        for client in self._clients:
-            self._enter_pools(client)
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._node, self._now = engine, engine.node, engine.now.monotonic
+        self._simulated = engine.options.simulated
+        self._places: dict[str | None, tuple[int | None, str | None]] = {}
 
-    def _enter_pools(self, client: TrackedClient) -> None:
-        process = process_of(self._node, client)
-        workload = client.identity.workload if client.identity else client.owner.workload()
-        for pool in top_level_device_pools(client):
-            gpu = self._node.find_gpu(pool.report.gpu)
-            where = gpu or place(self._node, pool.report.gpu)[1]
-            self._pools_of_workload.setdefault((where, workload), PoolSum()).add(pool)
-            if process and gpu and (holding := process.holdings.get(gpu)):
-                self.pools_of_holding.setdefault(holding, PoolSum()).add(pool)
+    def _place(self, uuid: str | None) -> tuple[int | None, str | None]:
+        return self._places.get(uuid) or self._places.setdefault(uuid, place(self._node, uuid))
 
-    def _holding(self, gpu: TrackedGpu, tracked: TrackedHolding) -> Holding:
-        if known := self._holdings.get(tracked):
-            return known
-        assert gpu.reading
-        pid, size, pools = tracked.process.pid, tracked.memory.value, self.pools_of_holding.get(tracked)
-        self._holdings[tracked] = holding = Holding(
-            gpu=gpu.index,
-            uuid=gpu.uuid,
-            mig_uuid=next((instance.uuid for instance in gpu.reading.mig if pid in instance.pids), None),
-            memory_bytes=size,
-            peak_bytes=tracked.memory.peak(self._now),
-            utilization_ratio=gpu.reading.utilization.get(pid),
-            pool_used_bytes=pools.used if pools else None,
-            pool_cached_bytes=pools.reserved - pools.used if pools else None,
-            outside_pools_bytes=remainder(size, pools.reserved) if pools else None,
-        )
-        return holding
-
-    def gpus(self) -> tuple[Gpu, ...]:
-        return tuple(map(self._gpu, self._node.gpus))
-
-    def _gpu(self, gpu: TrackedGpu) -> Gpu:
+    def gpu(self, gpu: TrackedGpu) -> model.Gpu:
         reading = gpu.reading
-        return Gpu(
+        return model.Gpu(
             gpu=gpu.index,
             uuid=gpu.uuid,
             name=gpu.name,
@@ -123,14 +60,22 @@ class Ledger:
             up=reading is not None,
             note=self._note(gpu),
             unified=bool(reading and reading.unified),
+            numa_node=bool(reading and reading.is_numa_node),
             memory=self._memory(gpu),
-            sensors=Sensors(**reading.sensors) if reading else Sensors(),
+            sensors=model.Sensors(**reading.sensors) if reading else model.Sensors(),
             mig=tuple(
-                MigInstance(uuid, *((memory.capacity, memory.used) if memory else (None, None)))
-                for uuid, memory, _ in (reading.mig if reading else ())
+                model.MigInstance(
+                    each.uuid,
+                    each.memory and each.memory.capacity,
+                    each.memory and each.memory.used,
+                    each.profile,
+                )
+                for each in (reading.mig if reading else ())
             ),
             oom_events=gpu.oom_events,
             xid_events=gpu.xid_events,
+            last_xids=tuple(model.LastXid(code, time) for code, time in gpu.last_xids.items()),
+            allocated_to=gpu.allocated_to,
             simulated=self._simulated,
         )
 
@@ -138,98 +83,158 @@ class Ledger:
         if not (gpu.reading and gpu.level):
             return gpu.problem or "it has no recent reading"
         if gpu.level.processes is None:
-            return _NO_LIST
-        if not all(holding.process.identity for holding in gpu.holdings.values()):
-            return _OTHER_PIDS if self._node.driver_uses_other_pids else _HIDDEN_PIDS
-        return None
+            return NO_LIST
+        if all(holding.process.host for holding in gpu.holdings.values()):
+            return None
+        is_foreign = self._node.pid_match == "foreign"
+        return f"processes have no name or owner: {FOREIGN_PIDS}" if is_foreign else _HIDDEN_PIDS
 
-    def _memory(self, gpu: TrackedGpu) -> GpuMemory:
+    def _memory(self, gpu: TrackedGpu) -> model.GpuMemory:
         if not (gpu.reading and gpu.level):
-            return GpuMemory()
+            return model.GpuMemory()
         memory, level = gpu.reading.memory, gpu.level
-        holdings = (self._holding(gpu, tracked) for tracked in gpu.holdings.values())
-        split = [holding for holding in holdings if holding.outside_pools_bytes is not None]
-        in_processes = None if level.processes is None else total(level.processes.values())
-        if in_processes is None and level.used is not None:
-            listed_or_not = remainder(level.used, level.unattributed or 0)
-        else:
-            listed_or_not = in_processes
-        pooled = sum((each.pool_used_bytes or 0) + (each.pool_cached_bytes or 0) for each in split)
-        return GpuMemory(
-            other_bytes=remainder(listed_or_not, pooled),
+        # A pool can be larger than its process, as managed memory is, and is then no part of the GPU's sum.
+        pools = [
+            each.pools
+            for each in gpu.holdings.values()
+            if each.pools and remainder(each.memory.value, each.pools.reserved) is not None
+        ]
+        live, reserved = sum(each.used for each in pools), sum(each.reserved for each in pools)
+        listed = None if level.processes is None else total(level.processes.values())
+        return model.GpuMemory(
             capacity_bytes=memory.capacity if memory else None,
             used_bytes=level.used,
             free_bytes=remainder(gpu.usable_bytes, level.used),
             driver_reserved_bytes=memory.driver_reserved if memory else None,
             unattributed_bytes=level.unattributed,
-            processes_bytes=None if level.processes is None else total(level.processes.values()),
-            pool_used_bytes=total(holding.pool_used_bytes for holding in split) if split else None,
-            pool_cached_bytes=total(holding.pool_cached_bytes for holding in split) if split else None,
+            processes_bytes=listed,
+            pool_used_bytes=live if pools else None,
+            pool_cached_bytes=reserved - live if pools else None,
+            other_bytes=remainder(level.used if listed is None else listed, reserved),
             peak_bytes=gpu.used.peak(self._now),
         )
 
-    def processes(self) -> tuple[Process, ...]:
+    def processes(self) -> Iterator[model.Process]:
         shown = (self._process(process) for _, process in sorted(self._node.processes.items()))
-        return tuple(process for process in shown if process.gpus)
+        return (process for process in shown if process.gpus)
 
-    def _process(self, process: TrackedProcess) -> Process:
-        holdings = [self._holding(gpu, tracked) for gpu, tracked in process.holdings.items() if gpu.reading]
-        return Process(
+    def _process(self, process: TrackedProcess) -> model.Process:
+        host, idle = process.host, process.idle_seconds
+        shared = host.shared if host else None
+        holdings = [self._holding(holding) for gpu, holding in process.holdings.items() if gpu.reading]
+        return model.Process(
             pid=process.pid,
             name=process.name,
+            rank=host.rank if host else None,
+            worker=True if host and host.worker else None,
             owner=process.owner,
-            started_at=process.identity.started_at if process.identity else None,
+            job_id=process.tally.job_id,
+            started_at=process.tally.started_at,
+            idle_seconds=None if idle is None else int(idle),
             gpu_memory_bytes=process.gpu_memory,
-            host_rss_bytes=process.rss,
-            host_pss_bytes=process.shared.pss_bytes if process.shared else None,
-            host_uss_bytes=process.shared.uss_bytes if process.shared else None,
+            host_rss_bytes=host.rss_bytes if host else None,
+            host_pss_bytes=shared.pss_bytes if shared else None,
+            host_uss_bytes=shared.uss_bytes if shared else None,
             gpus=tuple(sorted(holdings, key=lambda holding: holding.gpu)),
             simulated=self._simulated,
         )
 
-    def workloads(self) -> tuple[Workload, ...]:
-        pools_left = dict(self._pools_of_workload)
-        workloads = []
-        for gpu in self._node.gpus:
-            if not gpu.reading:
-                continue
-            members = gpu.members()
-            for owner, memory in gpu.workloads.items():
-                ratios = [gpu.reading.utilization.get(each.process.pid) for each in members.get(owner, ())]
-                known = [ratio for ratio in ratios if ratio is not None]
-                utilization = min(round(sum(known), 4), 1.0) if known and len(known) == len(ratios) else None
-                pools = pools_left.pop((gpu, owner), None)
-                figures = memory.value, memory.peak(self._now), utilization
-                pool_figures = (pools.reserved, pools.used) if pools else (None, None)
-                workloads.append(Workload(owner, gpu.index, gpu.uuid, *figures, *pool_figures))
-        for (where, owner), pools in pools_left.items():
-            index, uuid = (where.index, where.uuid) if isinstance(where, TrackedGpu) else (None, where)
-            workloads.append(
-                Workload(owner, index, uuid, pool_reserved_bytes=pools.reserved, pool_used_bytes=pools.used)
-            )
-        return tuple(workloads)
-
-    def clients(self) -> tuple[PoolClient, ...]:
-        return tuple(
-            PoolClient(
-                id=client.id,
-                name=client.name,
-                pid=client.pid,
-                owner=client.owner,
-                transport="socket" if client.line else "http",
-                allow_trim=client.allow_trim,
-                reported_at=client.reported_at,
-                pools=tuple(map(self._pool, client.pools.values())),
-                counters=dict(client.report.counters.items()) if client.report else {},
-                simulated=self._simulated,
-            )
-            for client in self._clients
+    def _holding(self, holding: TrackedHolding) -> model.Holding:
+        gpu, pools, trend = holding.gpu, holding.pools, holding.growth.trend()
+        rate = trend.bytes_per_second if trend else 0
+        free = gpu.free_in(holding.mig_uuid) if trend else None
+        # Its next peak is as far above its floor as its last one was.
+        room = None if free is None else free + (max(pools.reserved - pools.peak_used, 0) if pools else 0)
+        return model.Holding(
+            gpu=gpu.index,
+            uuid=gpu.uuid,
+            mig_uuid=holding.mig_uuid,
+            memory_bytes=holding.memory.value,
+            peak_bytes=holding.memory.peak(self._now),
+            utilization_ratio=holding.utilization,
+            pool_used_bytes=pools.used if pools else None,
+            pool_cached_bytes=pools.reserved - pools.used if pools else None,
+            outside_pools_bytes=outside_pools(holding),
+            growth_bytes_per_minute=round(60 * rate) if holding.growth.is_known else None,
+            seconds_until_full=None if room is None else round(room / rate),
         )
 
-    def _pool(self, pool: TrackedPool) -> Pool:
+    def workloads(self) -> Iterator[model.Workload]:
+        pools: dict[tuple[TrackedGpu | str | None, Owner], PoolSum] = {}
+        for client in self._engine.registry:
+            for given, own in client.sums.items():
+                key = self._node.find_gpu(given) or self._place(given)[1], client.workload
+                pools[key] = own.plus(pools.get(key))
+        for gpu in self._node.gpus:
+            for owner, workload in self._engine.workloads.on(gpu) if gpu.reading else ():
+                yield self._workload(gpu, owner, workload, pools.pop((gpu, owner), None))
+        for (where, owner), left in pools.items():
+            index, uuid = (where.index, where.uuid) if isinstance(where, TrackedGpu) else (None, where)
+            yield model.Workload(
+                owner, index, uuid, pool_reserved_bytes=left.reserved, pool_used_bytes=left.used
+            )
+
+    def _workload(
+        self, gpu: TrackedGpu, owner: Owner, workload: WorkloadOnGpu, pools: PoolSum | None
+    ) -> model.Workload:
+        tally = workload.tally
+        return model.Workload(
+            owner,
+            gpu.index,
+            gpu.uuid,
+            memory_bytes=workload.memory.value,
+            peak_bytes=workload.memory.peak(self._now),
+            utilization_ratio=utilization_of(workload.holdings),
+            pool_reserved_bytes=pools.reserved if pools else None,
+            pool_used_bytes=pools.used if pools else None,
+            idle_memory_bytes=self._idle_memory(workload.holdings),
+            held_seconds=round(tally.held_seconds, 3),
+            busy_seconds=round(tally.busy_seconds, 3) if tally.measured_seconds else None,
+            byte_seconds=round(tally.byte_seconds) if workload.memory.peak(self._now) is not None else None,
+        )
+
+    def _idle_memory(self, holdings: list[TrackedHolding]) -> int | None:
+        known = [(idle, each) for each in holdings if (idle := each.process.idle_seconds) is not None]
+        long_idle = (each.memory.value for idle, each in known if idle >= self._engine.options.idle_after)
+        return total(long_idle) if known else None
+
+    def workload_totals(self) -> Iterator[model.WorkloadTotal]:
+        on_host: dict[Owner, list[tuple[int | None, int | None]]] = {}
+        for job in self._engine.jobs.running.values():
+            if job.host.memory_bytes is not None:
+                on_host.setdefault(job.tally.owner.workload(), []).append(
+                    (job.host.memory_bytes, job.host.limit_bytes)
+                )
+        on_gpus = self._engine.workloads.over_all_gpus
+        for owner in {**on_gpus, **on_host}:
+            jobs = on_host.get(owner)
+            yield model.WorkloadTotal(
+                owner=owner,
+                gpu_memory_peak_bytes=on_gpus[owner].peak(self._now) if owner in on_gpus else None,
+                host_memory_bytes=total(size for size, _ in jobs) if jobs else None,
+                host_limit_bytes=total(limit for _, limit in jobs) if jobs else None,
+            )
+
+    def client(self, client: TrackedClient) -> model.PoolClient:
+        assert client.report
+        return model.PoolClient(
+            id=client.id,
+            name=client.name,
+            pid=client.pid,
+            owner=client.owner,
+            transport=client.transport,
+            allow_trim=client.allow_trim,
+            reported_at=client.reported_at,
+            pools=tuple(map(self._pool, client.pools.values())),
+            counters=dict(client.report.counters.items()),
+            problems=tuple(client.report.problems),
+            simulated=self._simulated,
+        )
+
+    def _pool(self, pool: TrackedPool) -> model.Pool:
         report = pool.report
-        gpu, uuid = place(self._node, report.gpu)
-        return Pool(
+        gpu, uuid = self._place(report.gpu)
+        return model.Pool(
             name=report.name,
             gpu=gpu,
             uuid=uuid,
@@ -237,6 +242,8 @@ class Ledger:
             reserved_bytes=report.reserved_bytes,
             used_bytes=report.used_bytes,
             used_peak_bytes=pool.used.peak(self._now),
+            reserved_peak_bytes=pool.reserved.peak(self._now),
+            graph_bytes=report.graph_bytes,
             limit_bytes=report.limit_bytes,
             failed_allocations=report.failed_allocations,
             retried_allocations=report.retried_allocations,

@@ -1,45 +1,42 @@
 """Applies what the samplers say to the tracked GPUs and processes."""
 
-import logging
-import time
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Iterable, Mapping
 
+from gpumemd.accounting import events
+from gpumemd.accounting.clock import Now
+from gpumemd.accounting.options import EngineOptions
 from gpumemd.accounting.series import WindowPeak
+from gpumemd.accounting.tallies import ProcessTally
 from gpumemd.accounting.tracked import Moment, TrackedGpu, TrackedHolding, TrackedProcess
-from gpumemd.daemon.settings import Settings
 from gpumemd.protocol import uuid_key
 from gpumemd.sampling import readings
-from gpumemd.sampling.host.identity import Identities
+from gpumemd.sampling.host.records import NOBODY, HostProcess, PidMatch
 from gpumemd.sampling.readings import GpuReading, Level, Sizes, highest, total
 
-log = logging.getLogger(__name__)
-
 _STALE_AFTER_SECONDS = 4.5  # Time enough to replace a sampler that hangs on another GPU.
+_MOST_XID_CODES = 32
 RECENT_SECONDS = 5.0
 
+FOREIGN_PIDS = "this driver lists the host's PIDs, and gpumemd has a PID namespace of its own"
+NO_LIST = "the driver does not list this GPU's processes"
 
-class Witness(Protocol):
-    def holding_ended(self, gpu: TrackedGpu, holding: TrackedHolding, when: float) -> None: ...
-    def process_ended(self, process: TrackedProcess, when: float) -> None: ...
-    def gpu_lost(self, gpu: TrackedGpu, reason: str) -> None: ...
-    def xid(self, gpu: TrackedGpu, code: int) -> None: ...
+Found = Mapping[int, HostProcess]
 
 
 class Node:
-    def __init__(self, settings: Settings, identities: Identities, witness: Witness) -> None:
-        self._settings, self._identities, self._witness = settings, identities, witness
+    def __init__(self, options: EngineOptions, emit: events.Emit) -> None:
+        self._options, self._emit = options, emit
         self.gpus: list[TrackedGpu] = []
         self.processes: dict[int, TrackedProcess] = {}
         self.nvml_up = False
+        self.driver_starts = 0
         self.problem: str | None = None
-        self.needs_restart = False
+        self.lost_access = False
         self.driver_version: str | None = None
-        self.driver_uses_other_pids = False
+        self.pid_match: PidMatch = "same"
         self.sampled_at: float | None = None
         self.last_look = 0.0
-        self.gap_microseconds = WindowPeak(settings.peak_window)
-        self._in_container = identities.procfs.in_container()
+        self.gap_microseconds = WindowPeak(options.peak_window)
         self._by_uuid: dict[str, TrackedGpu] = {}
         self._by_index: dict[int, TrackedGpu] = {}
         self._notices: set[str] = set()
@@ -48,207 +45,243 @@ class Node:
         """The GPU with this UUID, or with a MIG instance that has it."""
         return self._by_uuid.get(uuid_key(uuid)) if uuid else None
 
-    def apply(self, message: readings.Message) -> None:
+    def strangers(self, message: readings.Message | None = None) -> set[int]:
+        """The PIDs to look for on the host: the message's new ones, or else those that were not found."""
+        if self.pid_match == "foreign":
+            return set()
+        match message:
+            case None:
+                return {pid for pid, process in self.processes.items() if not process.host}
+            case readings.Levels(levels):
+                pass
+            case readings.Sample(gpus):
+                levels = [reading.level for reading in gpus]
+            case _:
+                return set()
+        return set().union(*(level.processes or () for level in levels)) - self.processes.keys()
+
+    def apply(self, message: readings.Message, found: Found, now: Now) -> None:
         match message:
             case readings.Levels(changes):
                 for level in changes:
-                    self._apply_level(self._by_uuid[uuid_key(level.uuid)], level)
+                    self._apply_level(self._by_uuid[uuid_key(level.uuid)], level, found, now)
             case readings.Sample():
-                self._apply_sample(message)
+                self._apply_sample(message, found, now)
             case readings.GpuOpened():
-                self._gpu_opened(message)
+                self._gpu_opened(message, now.monotonic)
             case readings.GpuFailed(index, reason):
-                self._gpu_failed(self._by_index.get(index) or self._add_gpu(index), reason)
+                self._gpu_failed(self._by_index.get(index) or self._add_gpu(index), reason, now.monotonic)
             case readings.Xid(uuid, code):
-                gpu = self._by_uuid[uuid_key(uuid)]
-                gpu.xid_events += 1
-                self._witness.xid(gpu, code)
+                self._count_xid(self._by_uuid[uuid_key(uuid)], code, now)
             case readings.DriverStarted(version):
                 self._driver_started(version)
             case readings.DriverFailed():
-                self._driver_failed(message)
+                self._driver_failed(message, now.monotonic)
             case readings.Notice(text):
                 self._notice(text)
 
     def _notice(self, text: str) -> None:
         if text not in self._notices:
             self._notices.add(text)
-            log.warning("%s", text)
+            self._emit(events.LogLine(text))
+
+    def _count_xid(self, gpu: TrackedGpu, code: int, now: Now) -> None:
+        gpu.xid_events += 1
+        gpu.last_xids[code] = round(now.unix, 3)
+        if len(gpu.last_xids) > _MOST_XID_CODES:
+            del gpu.last_xids[min(gpu.last_xids, key=gpu.last_xids.__getitem__)]
+        self._emit(events.XidRaised(gpu, code))
 
     def _driver_started(self, version: str | None) -> None:
+        self.driver_starts += 1
         if not self.nvml_up:
-            log.info("NVML is up, with driver %s", version)
-        self.nvml_up, self.problem, self.needs_restart, self.driver_version = True, None, False, version
-        self.driver_uses_other_pids = self._identities.procfs.driver_uses_other_pids(version)
+            self._emit(events.LogLine(f"NVML is up, with driver {version}", is_warning=False))
+        self.nvml_up, self.problem, self.lost_access, self.driver_version = True, None, False, version
 
-    def _driver_failed(self, failure: readings.DriverFailed) -> None:
-        self.needs_restart = failure.access_lost and any(gpu.uuid for gpu in self.gpus)
-        if self.needs_restart:
+    def _driver_failed(self, failure: readings.DriverFailed, now: float) -> None:
+        self.lost_access = failure.access_lost and any(gpu.uuid for gpu in self.gpus)
+        if self.lost_access:
             advice = (
                 "It worked before, so this container has probably lost its access to the devices in a "
                 "systemd reload. Only a restart of the container helps."
             )
+        elif self.gpus or failure.is_ours:
+            advice = "Retrying."
         else:
-            advice = "Retrying." if self.gpus else "Retrying. Without a GPU, try `gpumemd serve --demo`."
+            advice = "Retrying. Without a GPU, try `gpumemd serve --demo`."
         if failure.reason != self.problem:
-            log.warning("NVML is down: %s. %s", failure.reason.rstrip("."), advice)
+            self._emit(events.LogLine(f"NVML is down: {failure.reason.rstrip('.')}. {advice}"))
         self.nvml_up, self.problem, self.driver_version = False, failure.reason, None
         for gpu in self.gpus:
-            self._take_down(gpu, "NVML is down")
+            gpu.problem = gpu.problem or "NVML is down"
+            self._forget_figures(gpu, now)
 
     def _add_gpu(self, index: int) -> TrackedGpu:
-        self._by_index[index] = gpu = TrackedGpu(index, self._settings.peak_window)
+        self._by_index[index] = gpu = TrackedGpu(index, self._options.peak_window)
         self.gpus.append(gpu)
         return gpu
 
-    def _gpu_opened(self, opened: readings.GpuOpened) -> None:
+    def _gpu_opened(self, opened: readings.GpuOpened, now: float) -> None:
         nameless = next((gpu for gpu in self.gpus if gpu.index == opened.gpu and not gpu.uuid), None)
         gpu = self.find_gpu(opened.uuid) or nameless or self._add_gpu(opened.gpu)
         if nameless and nameless is not gpu:
             self.gpus.remove(nameless)
-        gpu.index, gpu.uuid, gpu.name, gpu.pci_bus_id = opened
+        gpu.index, gpu.uuid, gpu.name, gpu.pci_bus_id = (
+            opened.gpu,
+            opened.uuid,
+            opened.name,
+            opened.pci_bus_id,
+        )
         self._by_uuid[uuid_key(opened.uuid)] = self._by_index[opened.gpu] = gpu
         self.gpus.sort(key=lambda gpu: gpu.index)
         if gpu.last_look and not gpu.problem:  # Nobody watched while its sampler was being replaced.
-            self._count_gap(time.monotonic() - gpu.last_look)
+            self.gap_microseconds.touch(now, round((now - gpu.last_look) * 1e6))
 
-    def _count_gap(self, seconds: float) -> None:
-        self.gap_microseconds.touch(time.monotonic(), round(seconds * 1e6))
-
-    def _gpu_failed(self, gpu: TrackedGpu, reason: str) -> None:
+    def _gpu_failed(self, gpu: TrackedGpu, reason: str, now: float) -> None:
         if reason != gpu.problem:
-            log.warning("GPU %d is set aside and will be retried: %s", gpu.index, reason)
+            self._emit(events.LogLine(f"GPU {gpu.index} is set aside and will be retried: {reason}"))
         if not gpu.problem:
-            self._witness.gpu_lost(gpu, reason)
+            self._emit(events.GpuLost(gpu, reason))
         gpu.problem = reason
-        self._take_down(gpu, reason)
-
-    def _take_down(self, gpu: TrackedGpu, reason: str) -> None:
-        gpu.problem = gpu.problem or reason
-        self._forget_figures(gpu, time.monotonic())
+        self._forget_figures(gpu, now)
 
     def _forget_figures(self, gpu: TrackedGpu, now: float) -> None:
         gpu.reading = gpu.level = None
-        for trace in (gpu.used, gpu.unattributed, *(holding.memory for holding in gpu.holdings.values())):
-            trace.set(now, None)
-        gpu.sum_workloads(now)
+        gpu.used.set(now, None)
+        gpu.unattributed.set(now, None)
+        for holding in gpu.holdings.values():
+            holding.memory.set(now, None)
+            holding.utilization = None
+        self._emit(events.LevelChanged(gpu, now))
 
-    def _apply_sample(self, sample: readings.Sample) -> None:
-        self.sampled_at = time.time()
+    def _apply_sample(self, sample: readings.Sample, found: Found, now: Now) -> None:
+        self.sampled_at = now.unix
         self.last_look = max(self.last_look, sample.last_look)
         if sample.gpus:
-            self._count_gap(sample.longest_gap)
+            self.gap_microseconds.touch(now.monotonic, round(sample.longest_gap * 1e6))
         elif not self.gpus:
             self._notice("NVML lists no GPU. Any that appear will be found.")
-        for reading in sample.gpus:
-            gpu = self._by_uuid[uuid_key(reading.level.uuid)]
+        gpus = [self._by_uuid[uuid_key(reading.level.uuid)] for reading in sample.gpus]
+        seconds = min((sample.last_look - gpu.last_look for gpu in gpus if gpu.reading), default=0.0)
+        for gpu, reading in zip(gpus, sample.gpus, strict=True):
             if gpu.problem:
-                log.info("GPU %d is back", gpu.index)
+                self._emit(events.LogLine(f"GPU {gpu.index} is back", is_warning=False))
             gpu.reading, gpu.problem = reading, None
             gpu.last_look, gpu.longest_gap = sample.last_look, sample.longest_gap
             gpu.usable_bytes = total([reading.memory.used, reading.memory.free]) if reading.memory else None
             for instance in reading.mig:
                 self._by_uuid[uuid_key(instance.uuid)] = gpu
             level = reading.level
-            if gpu.level is None or (level.time >= gpu.level.time and level[2:] != gpu.level[2:]):
-                self._apply_level(gpu, level)
-            self._apply_process_readings(gpu, reading)
+            if gpu.level is None or (level.time >= gpu.level.time and not level.shows_the_same(gpu.level)):
+                self._apply_level(gpu, level, found, now)
+            self._apply_process_readings(gpu, reading, now)
+        self._count_idleness(gpus, seconds, sample.last_look)
+        self._emit(events.GpusSampled(gpus, seconds, sample.last_look))
 
-    def _apply_process_readings(self, gpu: TrackedGpu, reading: GpuReading) -> None:
-        for pid, ratio in reading.utilization.items():
-            if holding := gpu.holdings.get(pid):
-                holding.process.count_utilization(ratio)
-        for pid, peak in reading.lifetime_peaks.items():
-            if not (holding := gpu.holdings.get(pid)):
-                continue
-            process, earlier, holding.lifetime_peak = holding.process, holding.lifetime_peak, peak
-            process.peak_gpu = highest(process.peak_gpu, peak)
-            # At first sight, the mark may be older than the window.
-            is_recent = process.has_just_started(self._settings.peak_window)
-            if peak > (earlier or 0) and (earlier is not None or is_recent):
-                for trace in (holding.memory, gpu.used, gpu.workloads.get(process.workload)):
-                    if trace:
-                        trace.touch(reading.level.time, peak)
+    def _apply_process_readings(self, gpu: TrackedGpu, reading: GpuReading, now: Now) -> None:
+        for instance in reading.mig:
+            first = gpu.instance(instance.uuid) or instance
+            for holding in filter(None, map(gpu.holdings.get, instance.pids)):
+                holding.mig_uuid = holding.tally.mig_uuid = holding.mig_uuid or first.uuid
+        for pid, holding in gpu.holdings.items():
+            holding.utilization = reading.utilization.get(pid)
+            if holding.utilization is not None:
+                holding.process.tally.utilization_sum += holding.utilization
+                holding.process.tally.utilization_count += 1
+            if mark := reading.lifetime_peaks.get(pid):
+                self._apply_mark(holding, mark, reading.level.time, now)
 
-    def _apply_level(self, gpu: TrackedGpu, level: Level) -> None:
+    def _apply_mark(self, holding: TrackedHolding, mark: int, when: float, now: Now) -> None:
+        host, earlier, holding.driver_mark = holding.process.host, holding.driver_mark, mark
+        if earlier is None and not (host and self._options.covers_life(host.started, now.monotonic)):
+            if not host or host.started >= self._options.since:  # Too old for the window, not for its record.
+                holding.note_peak(mark)
+        elif mark > (earlier or 0):
+            holding.note_peak(mark)
+            holding.memory.touch(when, mark)
+            holding.gpu.used.touch(when, mark)
+            self._emit(events.MarkRose(holding, mark, when))
+
+    def _count_idleness(self, gpus: list[TrackedGpu], seconds: float, when: float) -> None:
+        for process in self.processes.values():
+            holdings = process.holdings.values()
+            if any(holding.utilization != 0 for holding in holdings):
+                is_busy = any(holding.utilization for holding in holdings)
+                process.tally.idle_seconds = 0 if is_busy else process.tally.idle_seconds
+            elif (first := next(iter(holdings))).gpu in gpus:  # Its GPUs may be in different samples.
+                process.tally.idle_seconds += max(min(seconds, when - first.since), 0)
+
+    def _apply_level(self, gpu: TrackedGpu, level: Level, found: Found, now: Now) -> None:
         sizes = level.processes
         if sizes is not None and sizes.keys() != gpu.holdings.keys():
-            self._update_holdings(gpu, sizes, level.time)
+            self._update_holdings(gpu, sizes, level.time, found, now)
         for pid, holding in gpu.holdings.items():
             size = sizes[pid] if sizes else None
             if size != holding.memory.value:
                 holding.memory.set(level.time, size)
-                holding.process.peak_gpu = highest(holding.process.peak_gpu, holding.process.gpu_memory, size)
+                holding.changed_at = level.time
+                holding.note_peak(size)
         gpu.level = level
         gpu.used.set(level.time, level.used)
         if level.unattributed is not None:
             gpu.unattributed.set(level.time, level.unattributed)
-        gpu.sum_workloads(level.time)
-        gpu.recent.append(Moment(level, gpu.holdings))
-        horizon = level.time - RECENT_SECONDS - self._settings.interval
-        while len(gpu.recent) > 1 and gpu.recent[1].level.time < horizon:
+        gpu.recent.append(Moment(level, gpu.holdings, now.monotonic))
+        horizon = now.monotonic - RECENT_SECONDS - self._options.interval
+        while len(gpu.recent) > 1 and gpu.recent[1].received < horizon:
             gpu.recent.popleft()
+        self._emit(events.LevelChanged(gpu, level.time))
 
-    def _update_holdings(self, gpu: TrackedGpu, sizes: Sizes, when: float) -> None:
+    def _update_holdings(self, gpu: TrackedGpu, sizes: Sizes, when: float, found: Found, now: Now) -> None:
         for pid in gpu.holdings.keys() - sizes.keys():
-            self._end_holding(gpu, pid, when)
-        self._meet([pid for pid in sizes if pid not in self.processes], sizes)
+            self._end_holding(gpu.holdings[pid], when)
+        newcomers = [pid for pid in sizes if pid not in self.processes]
+        for pid in newcomers:
+            tally = ProcessTally(pid=pid, owner=NOBODY, first_seen_at=now.unix_at(when))
+            self.processes[pid] = TrackedProcess(pid, None, tally)
+        self._identify(newcomers, sizes, found)
         arrivals = {}
         for pid in sizes.keys() - gpu.holdings.keys():
             process, baseline = self.processes[pid], 0 if gpu.recent else sizes[pid]
-            holding = TrackedHolding(process, self._settings.peak_window, when, baseline)
+            holding = TrackedHolding(process, gpu, self._options.peak_window, when, baseline)
             arrivals[pid] = process.holdings[gpu] = holding
-            process.gpus_used.add(gpu.index)
+            holding.note_peak(sizes[pid])
         gpu.holdings = gpu.holdings | arrivals
 
-    def _meet(self, newcomers: list[int], listed: Sizes) -> None:
-        is_local = bool(newcomers) and self._are_local(listed)
-        for pid in newcomers:
-            self.processes[pid] = TrackedProcess(pid, self._identities.identify(pid) if is_local else None)
+    def _identify(self, pids: Iterable[int], listed: Iterable[int], found: Found) -> None:
+        # In a container, a listed PID that never existed shows that the list may be of another namespace.
+        if self.pid_match == "same" or all(pid in found or self.processes[pid].host for pid in listed):
+            for pid in filter(found.__contains__, pids):
+                self.processes[pid].host = found[pid]
+                self._emit(events.ProcessAppeared(self.processes[pid]))
 
-    def _are_local(self, listed: Iterable[int]) -> bool:
-        """In a container, a listed PID that never existed shows that the list may be of another namespace."""
-
-        def has_existed(pid: int) -> bool:
-            known = self.processes.get(pid)
-            return bool((known and known.identity) or self._identities.procfs.stat(pid))
-
-        return not self.driver_uses_other_pids and (not self._in_container or all(map(has_existed, listed)))
-
-    def _end_holding(self, gpu: TrackedGpu, pid: int, when: float) -> None:
-        holding = gpu.holdings[pid]
-        gpu.holdings = {other: kept for other, kept in gpu.holdings.items() if other != pid}
+    def _end_holding(self, holding: TrackedHolding, when: float) -> None:
+        gpu, process = holding.gpu, holding.process
+        gpu.holdings = {pid: kept for pid, kept in gpu.holdings.items() if kept is not holding}
         holding.memory.set(when, None)
-        del holding.process.holdings[gpu]
-        self._witness.holding_ended(gpu, holding, when)
-        if not holding.process.holdings:
-            self._witness.process_ended(self.processes.pop(pid), when)
+        del process.holdings[gpu]
+        self._emit(events.HoldingEnded(holding, when))
+        if not process.holdings:
+            self._emit(events.ProcessLeft(self.processes.pop(process.pid), when))
 
-    def refresh(self, now: float) -> None:
-        """Once a sample: read the processes' host side, and drop what is no longer true."""
+    def refresh(self, found: Found, now: Now) -> None:
+        """Once a sample, when the host has been read: drop what is no longer true."""
         for gpu in self.gpus:
-            if gpu.reading and now - (gpu.last_look or 0) > self._settings.interval + _STALE_AFTER_SECONDS:
-                self._forget_figures(gpu, now)
-        nameless = [process for process in self.processes.values() if not process.identity]
-        if nameless and self._are_local(self.processes):
-            for process in nameless:
-                process.identity = self._identities.identify(process.pid)
+            if gpu.reading and now.monotonic - gpu.last_look > self._options.interval + _STALE_AFTER_SECONDS:
+                self._forget_figures(gpu, now.monotonic)
+        if found:
+            self._identify(self.strangers(), self.processes, found)
         for process in list(self.processes.values()):
-            if process.refresh():
-                if self._settings.pss:
-                    process.refresh_shared(self._identities.procfs, now)
-            elif process.identity:
-                self._bury(process, now)
-        for gpu in self.gpus:
-            gpu.sum_workloads(now)
+            if host := process.host:
+                process.tally.peak_host_bytes = highest(process.tally.peak_host_bytes, host.rss_bytes)
+                if host.ended:
+                    self._bury(process, host, now)
 
-    def _bury(self, process: TrackedProcess, now: float) -> None:
-        """It has left /proc. While the driver still lists it, its memory counts, unless the PID is reused."""
-        listing = [gpu for gpu in process.holdings if gpu.level and gpu.level.processes is not None]
-        if listing and not self._identities.procfs.stat(process.pid):
+    def _bury(self, process: TrackedProcess, host: HostProcess, now: Now) -> None:
+        """While the driver still lists it, its memory counts, unless the PID is another's by now."""
+        levels = {gpu: gpu.level for gpu in process.holdings if gpu.level and gpu.level.processes is not None}
+        if levels and not host.pid_is_reused:
             return
-        for gpu in list(process.holdings):
-            self._end_holding(gpu, process.pid, now)
-        for gpu in listing:
-            assert gpu.level
-            self._apply_level(gpu, gpu.level._replace(time=now))
+        for holding in list(process.holdings.values()):
+            self._end_holding(holding, now.monotonic)
+        for gpu, level in levels.items():
+            self._apply_level(gpu, level._replace(time=now.monotonic), {}, now)

@@ -1,190 +1,254 @@
-"""The flight recorder: notices exits and incidents, and hands them to the store."""
+"""The flight recorder: gathers occurrences into incidents, and finds out how each ended."""
 
-import logging
-import time
-from collections.abc import Hashable, Iterable
+import math
+import traceback
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
-from gpumemd.accounting.clients import Registry, TrackedClient
+from gpumemd.accounting import events
+from gpumemd.accounting.clients import Registry
+from gpumemd.accounting.clock import Now
+from gpumemd.accounting.exits import has_settled
+from gpumemd.accounting.fate import STOPPED_FROM_OUTSIDE, Fate, fate_of
 from gpumemd.accounting.history import History
-from gpumemd.accounting.incidents import LOOKBACK_SECONDS, Event, make_incident, unix_time
-from gpumemd.accounting.ledger import Ledger, PoolSum, listed_pid, place, process_of, top_level_device_pools
+from gpumemd.accounting.incidents import bare_incident, judged_incident
+from gpumemd.accounting.joining import process_of
 from gpumemd.accounting.node import RECENT_SECONDS, Node
-from gpumemd.accounting.tracked import Moment, TrackedGpu, TrackedHolding, TrackedProcess
-from gpumemd.daemon.storage.store import Store
-from gpumemd.model import Exit, Holder, Incident
+from gpumemd.accounting.occurrence import Occurrence, of_exit, of_failed_allocation
+from gpumemd.accounting.scene import SETTLE_SECONDS, choose_moment, fill_of, scene_of
+from gpumemd.accounting.tracked import TrackedHolding
+from gpumemd.model import Incident
 from gpumemd.ratelimit import RateLimit
-from gpumemd.reports import OomReport
-
-log = logging.getLogger(__name__)
+from gpumemd.sampling.host.records import HostJob, HostProcess
 
 NEARLY_FULL = 0.95
 REPEAT_SECONDS = 60.0
-_SETTLE_SECONDS = 0.05  # What filled the GPU just before a failure is seen at the watcher's next tick.
 _LONGEST_WAIT_SECONDS = 3.0
+_MOST_NEW_AT_ONCE = 48
+_MOST_BUDGETS = 4096
 
 
-def _fullest(moments: Iterable[Moment]) -> Moment | None:
-    return max(moments, key=lambda moment: moment.level.used or 0, default=None)
+class Case:
+    """An occurrence with its repeats. The fate of the `last` is still open while `is_pending`."""
+
+    def __init__(self, first: Occurrence, count: int, fate: Fate | None = None) -> None:
+        self.first = self.last = first
+        self.count, self.fate = count, fate
+        self.is_pending = first.kind == "oom" and fate is None
+        self.last_seen_alive = first.at
+        self.incident: Incident | None = None
+        self.has_news = True
+
+    def repeat(self, occurrence: Occurrence, count: int) -> None:
+        self.count, self.last, self.has_news = self.count + count, occurrence, True
+        self.is_pending = self.first.kind == "oom" and self.fate != "fatal"
+
+    def settle(self, fate: Fate) -> None:
+        self.is_pending, self.has_news = False, True
+        self.fate = self.fate if fate == "unknown" and self.fate else fate
 
 
 class Recorder:
-    def __init__(
-        self, node: Node, registry: Registry, history: History, store: Store, simulated: bool
-    ) -> None:
-        self._node, self._registry, self._history, self._store = node, registry, history, store
-        self._simulated = simulated
+    def __init__(self, node: Node, registry: Registry, history: History, emit: events.Emit) -> None:
+        self._node, self._registry, self._history, self._emit = node, registry, history, emit
         self.ooms_on_unknown_gpus = 0
-        self._waiting: dict[Hashable, Event] = {}  # For the watcher's account of their moment.
-        self._open: dict[Hashable, tuple[float, Incident]] = {}  # A repeat is counted with these.
-        self._changed: set[Hashable] = set()
-        self._exits: list[Exit] = []
-        self._explained_at: dict[int | None, float] = {}  # Victims and culprits, whose ends are no news.
-        self._budgets: dict[int | None, RateLimit] = {}
+        self._cases: dict[Hashable, Case] = {}
+        self._suspicions: list[Occurrence] = []  # They wait for the process's exit status.
+        self._failed_at: dict[Hashable, float] = {}  # By job: its processes' ends are no news for a while.
+        self._budgets: dict[Hashable, RateLimit] = {}
 
-    def oom(self, client: TrackedClient, oom: OomReport) -> None:
-        now = time.monotonic()
-        gpu = self._node.find_gpu(oom.gpu) if oom.gpu else self._only_gpu_of(client)
-        if gpu:
-            gpu.oom_events += oom.count
+    def awaited(self) -> Iterator[HostProcess]:
+        """The processes whose exit would tell something."""
+        occurrences = (
+            *self._suspicions,
+            *(case.last for case in self._cases.values() if case.is_pending or not case.incident),
+        )
+        return filter(None, (occurrence.host for occurrence in occurrences))
+
+    def allocation_failed(self, event: events.AllocationFailed, now: Now) -> None:
+        client, report = event
+        failure = of_failed_allocation(self._node, client, report, now)
+        if not report.counted:
+            if failure.gpu:
+                failure.gpu.oom_events += report.count
+            else:
+                self.ooms_on_unknown_gpus += report.count
+        self.excuse(client.host.job if client.host else None, now)
+        if process := process_of(self._node, client):
+            process.explained_until = max(process.explained_until, now.monotonic + REPEAT_SECONDS)
+
+        own = (client.host.key if client.host else client.pid or client.id, failure.gpu)
+        shared = (client.uid, client.workload, failure.gpu)
+        if report.fatal:
+            self._record_fatal(own, shared, failure, report.counted)
+        elif own in self._cases or self._has_budget(failure, is_fatal=False):
+            self._record(own, failure, report.count, "caught" if report.fatal is False else None)
+        else:  # Where new processes fail by the hundred, they are counted with one incident.
+            self._record(shared, failure, report.count, "unknown")
+
+    def excuse(self, job: HostJob | None, now: Now) -> None:
+        if job:
+            self._failed_at[job.key] = now.monotonic
+
+    def _has_budget(self, failure: Occurrence, is_fatal: bool) -> bool:
+        assert failure.client
+        owner = failure.client.owner
+        tenant = (failure.client.uid, owner.namespace, owner.slurm_job, is_fatal)
+        budget = self._budgets.pop(tenant, None) or (
+            RateLimit(2, burst=256) if is_fatal else RateLimit(0.5, burst=32)
+        )
+        self._budgets[tenant] = budget
+        if len(self._budgets) > _MOST_BUDGETS:
+            del self._budgets[next(iter(self._budgets))]
+        return budget.allow(failure.noticed_at)
+
+    def _record(
+        self, key: Hashable, occurrence: Occurrence, count: int = 1, fate: Fate | None = None
+    ) -> None:
+        if case := self._cases.get(key):
+            case.repeat(occurrence, count)
         else:
-            self.ooms_on_unknown_gpus += oom.count
-        self._explained_at[client.pid] = now
-        key: Hashable = ("oom", client.pid or client.id, gpu)
-        if self._count_repeat(key, oom.count, now):
-            return
-        # A user whose new processes fail by the hundred gets them counted with one incident.
-        if not self._budgets.setdefault(client.uid, RateLimit(per_second=0.5, burst=32)).allow():
-            key = ("ooms of user", client.uid, gpu)
-            if self._count_repeat(key, oom.count, now):
+            self._cases[key] = case = Case(occurrence, count)
+        if fate:
+            case.settle(fate)
+
+    def _record_fatal(self, own: Hashable, shared: Hashable, failure: Occurrence, was_counted: bool) -> None:
+        """A fatal failure has an incident of its own, with its own figures."""
+        earlier = self._cases.get(own) or self._cases.get(shared)
+        if earlier and was_counted:
+            if earlier.count == 1 or earlier.first.at == failure.at:
+                earlier.settle("fatal")
                 return
-        uuid = gpu.uuid if gpu else place(self._node, oom.gpu)[1]
-        event = Event(kind="oom", gpu=gpu, uuid=uuid, at=now, count=oom.count, requested=oom.requested_bytes)
-        event.subject = self._victim(client, gpu, uuid, oom.limit_bytes)
-        event.listed_pid = listed_pid(self._node, client)
-        self._await_evidence(key, event)
+            earlier.count, earlier.has_news = earlier.count - 1, True
+            if earlier.last.at == failure.at:
+                failure = replace(earlier.last, report=failure.report)
+        if own in self._cases and self._cases[own].fate != "fatal":
+            self._cases[own].settle("caught")
+        is_apart = ("fatal", own) in self._cases or self._has_budget(failure, is_fatal=True)
+        self._record(("fatal", own if is_apart else shared), failure, fate="fatal")
 
-    def _victim(
-        self, client: TrackedClient, gpu: TrackedGpu | None, uuid: str | None, limit: int | None
-    ) -> Holder:
-        """The client as it describes itself, with its pools on the GPU where it failed."""
-        own, has_pools = PoolSum(), False
-        for pool in top_level_device_pools(client):
-            index, pool_uuid = place(self._node, pool.report.gpu)
-            is_there = index == gpu.index if gpu else uuid in (None, pool_uuid)
-            if is_there:
-                own.add(pool)
-                has_pools = True
-        return Holder(
-            pid=client.pid,
-            name=client.name,
-            owner=client.owner,
-            pool_reserved_bytes=own.reserved if has_pools else None,
-            pool_used_bytes=own.used if has_pools else None,
-            pool_limit_bytes=limit or own.limit,
-        )
-
-    def _only_gpu_of(self, client: TrackedClient) -> TrackedGpu | None:
-        process = process_of(self._node, client)
-        gpus = list(process.holdings) if process else self._node.gpus
-        return gpus[0] if len(gpus) == 1 else None
-
-    def holding_ended(self, gpu: TrackedGpu, holding: TrackedHolding, when: float) -> None:
-        process = holding.process
-        if not (gpu.usable_bytes and gpu.level) or process.pid in self._explained_at:
+    def holding_ended(self, holding: TrackedHolding, when: float, now: Now) -> None:
+        gpu = holding.gpu
+        if not gpu.level or (gpu.reading and gpu.reading.mig and not holding.mig_uuid):
             return
-        moments = gpu.moments_between(when - RECENT_SECONDS, when)
-        moment = _fullest(moment for moment in moments if moment.holdings.get(process.pid) is holding)
-        if not moment or (moment.level.used or 0) < NEARLY_FULL * gpu.usable_bytes:
-            return
-        event = Event(kind="suspected_oom", gpu=gpu, uuid=gpu.uuid, at=when, moment=moment)
-        event.subject = Holder(pid=process.pid, name=process.name, owner=process.owner)
-        event.listed_pid = process.pid
-        self._record(("suspected_oom", process.workload, process.name, gpu), event)
+        moments = (each for each in gpu.moments_between(when - RECENT_SECONDS, when) if each.size_of(holding))
+        fills = [(fill_of(gpu, holding.mig_uuid, moment), moment) for moment in moments]
+        if fills:
+            (usable, used, _), moment = max(fills, key=lambda each: each[0].used or 0)
+            if usable and (used or 0) >= NEARLY_FULL * usable:
+                self._suspicions.append(of_exit(holding, moment, when, now))
 
-    def xid(self, gpu: TrackedGpu, code: int) -> None:
-        event = Event(kind="xid", gpu=gpu, uuid=gpu.uuid, at=time.monotonic(), xid=code)
-        self._record(("xid", gpu, code), event)
-
-    def gpu_lost(self, gpu: TrackedGpu, reason: str) -> None:
-        now, last = time.monotonic(), gpu.recent[-1] if gpu.recent else None
-        event = Event(kind="gpu_lost", gpu=gpu, uuid=gpu.uuid, at=now, reason=reason, moment=last)
-        self._record(("gpu_lost", gpu), event)
-
-    def process_ended(self, process: TrackedProcess, when: float) -> None:
-        mean = process.mean_utilization
-        self._exits.append(
-            Exit(
-                pid=process.pid,
-                name=process.name,
-                owner=process.owner,
-                gpus=tuple(sorted(process.gpus_used)),
-                started_at=process.identity.started_at if process.identity else None,
-                first_seen_at=round(process.first_seen_at, 3),
-                ended_at=max(unix_time(when), round(process.first_seen_at, 3)),
-                peak_gpu_bytes=process.peak_gpu,
-                peak_host_bytes=process.peak_host,
-                mean_utilization_ratio=None if mean is None else round(mean, 4),
-                simulated=self._simulated,
-            )
-        )
-
-    def _record(self, key: Hashable, event: Event) -> None:
-        if not self._count_repeat(key, event.count, event.at):
-            self._await_evidence(key, event)
-
-    def _count_repeat(self, key: Hashable, count: int, now: float) -> bool:
-        if waiting := self._waiting.get(key):
-            waiting.count += count
-        elif key in self._open:
-            _, incident = self._open[key]
-            self._open[key] = now, replace(incident, count=incident.count + count, last_time=unix_time(now))
-            self._changed.add(key)
+    def gpu_trouble(self, event: events.XidRaised | events.GpuLost, now: Now) -> None:
+        gpu, at = event.gpu, now.monotonic
+        occurrence = Occurrence(kind="xid", gpu=gpu, uuid=gpu.uuid, at=at, noticed_at=at)
+        if isinstance(event, events.XidRaised):
+            occurrence.xid = event.code
         else:
-            return False
-        return True
+            occurrence.kind, occurrence.reason = "gpu_lost", event.reason
+            occurrence.moment = gpu.recent[-1] if gpu.recent else None
+        self._record((occurrence.kind, gpu, occurrence.xid), occurrence)
 
-    def _await_evidence(self, key: Hashable, event: Event) -> None:
-        # Pools are noted now, since a client that dies takes them along.
-        event.pools = Ledger(self._node, self._registry, event.at, self._simulated).pools_of_holding
-        self._waiting[key] = event
+    def flush(self, now: Now, final: bool) -> list[tuple[Case, Incident]]:
+        """Once a sample: the incidents that are new or have changed."""
+        for key, case in list(self._cases.items()):
+            self._pin_moments(case, now, final)
+            if case.is_pending:
+                self._follow(key, case, now)
+        self._open_cases(now, final)
+        self._weigh_suspicions(now, final)
 
-    def flush(self, now: float, final: bool = False) -> None:
-        """Once a sample: store what is new."""
-        for key, event in list(self._waiting.items()):
-            gpu = event.gpu
-            unseen = gpu and gpu.reading and (gpu.last_look or 0) < event.at + _SETTLE_SECONDS
-            if final or not unseen or now > event.at + _LONGEST_WAIT_SECONDS:
-                self._open_incident(key, self._waiting.pop(key))
-        self._store.save([self._open[key][1] for key in self._changed], self._exits)
-        self._changed, self._exits = set(), []
-        horizon = now - REPEAT_SECONDS
-        self._open = {key: entry for key, entry in self._open.items() if entry[0] > horizon}
-        live = self._node.processes
-        self._explained_at = {
-            pid: at for pid, at in self._explained_at.items() if at > horizon or pid in live
+        news = [
+            (case, self._update(case, case.incident, now))
+            for case in self._cases.values()
+            if case.incident and case.has_news
+        ]
+        horizon = now.monotonic - REPEAT_SECONDS
+        self._cases = {
+            key: case
+            for key, case in self._cases.items()
+            if case.last.noticed_at > horizon or not case.incident
         }
+        self._failed_at = {job: at for job, at in self._failed_at.items() if at > horizon}
+        return news
 
-    def _open_incident(self, key: Hashable, event: Event) -> None:
-        incident = self._complete(event)
-        if incident.inferred and incident.pid in self._explained_at:  # By a report that was still waiting.
-            return
-        if incident.kind == "oom":
-            self._explained_at[incident.culprit_pid] = event.at
-        log.warning("incident %s: %a", incident.id, incident.verdict)
-        self._open[key] = event.at, incident
-        self._changed.add(key)
+    def _has_evidence(self, occurrence: Occurrence, now: Now, final: bool) -> bool:
+        gpu = occurrence.gpu
+        is_unseen = gpu and gpu.reading and gpu.last_look < occurrence.at + SETTLE_SECONDS
+        return final or not is_unseen or now.monotonic > occurrence.noticed_at + _LONGEST_WAIT_SECONDS
 
-    def _complete(self, event: Event) -> Incident:
-        gpu = event.gpu
-        if gpu and gpu.level and not event.moment:
-            next_look = event.at + max(_SETTLE_SECONDS, gpu.longest_gap)
-            around = gpu.moments_between(event.at - _SETTLE_SECONDS, next_look)
-            event.moment = _fullest(around)
-        traces = (
-            labelled
-            for labelled in self._history.traces(self._node, self._registry)
-            if (labelled.label.gpu == gpu.index if gpu else event.uuid and labelled.label.uuid == event.uuid)
+    def _pin_moments(self, case: Case, now: Now, final: bool) -> None:
+        """The node keeps a moment for some seconds only, and any failure may turn out to be the fatal one."""
+        for occurrence in (case.first, case.last):
+            if not occurrence.moment and self._has_evidence(occurrence, now, final):
+                occurrence.moment = choose_moment(self._node, occurrence)
+
+    def _follow(self, key: Hashable, case: Case, now: Now) -> None:
+        last = case.last
+        if last.host and not last.host.ended and not last.host.exiting:
+            case.last_seen_alive = now.monotonic
+        fate = fate_of(last, case.last_seen_alive, now.monotonic)
+        if fate == "fatal" and case.count > 1:
+            case.count -= 1
+            case.settle("caught")
+            self._record(("fatal", key), last, fate="fatal")
+        elif fate:
+            case.settle(fate)
+
+    def _weigh_suspicions(self, now: Now, final: bool) -> None:
+        suspicions, self._suspicions = self._suspicions, []
+        for each in suspicions:
+            process, host = each.process, each.host
+            assert process
+            is_failure_open = any(
+                not case.incident for case in self._cases.values() if case.first.gpu is each.gpu
+            )
+            is_waiting = is_failure_open and now.monotonic < each.noticed_at + _LONGEST_WAIT_SECONDS
+            if not final and (is_waiting or not has_settled(host, each.noticed_at, now.monotonic)):
+                self._suspicions.append(each)
+                continue
+            is_explained = process.explained_until > each.at or (
+                process.job and process.job.key in self._failed_at
+            )
+            if not is_explained and not (host and host.status in (0, *STOPPED_FROM_OUTSIDE)):
+                self._record(key := ("suspected_oom", process.workload, process.name, each.gpu), each)
+                self._open(self._cases[key], now)
+
+    def _open_cases(self, now: Now, final: bool) -> None:
+        ready = [
+            case
+            for case in self._cases.values()
+            if not case.incident and self._has_evidence(case.first, now, final)
+        ]
+        for case in ready if final else ready[:_MOST_NEW_AT_ONCE]:
+            self._pin_moments(case, now, final)
+            self._open(case, now)
+
+    def _open(self, case: Case, now: Now) -> None:
+        if not case.incident:
+            try:
+                case.incident = self._judge(case.first, now)
+            except Exception:  # The incident matters more than its verdict.
+                self._emit(events.LogLine(f"an incident could not be judged\n{traceback.format_exc()}"))
+                case.incident = bare_incident(case.first, case.first.mig_uuid, now)
+            self._emit(events.LogLine(f"incident {case.incident.id}: {case.incident.verdict!a}"))
+
+    def _judge(self, occurrence: Occurrence, now: Now) -> Incident:
+        scene = scene_of(self._node, occurrence)
+        incident = judged_incident(self._node, occurrence, scene, now)
+        for holding in filter(None, scene.holders if incident.kind == "oom" else ()):
+            if holding.process.pid == incident.culprit_pid:
+                holding.process.explained_until = math.inf
+            elif holding is scene.victim:
+                holding.process.explained_until = max(
+                    holding.process.explained_until, occurrence.at + REPEAT_SECONDS
+                )
+        return replace(incident, timeline=self._history.timeline(occurrence, scene, now))
+
+    def _update(self, case: Case, incident: Incident, now: Now) -> Incident:
+        fatal = {"fatal": True, "caught": False}.get(case.fate or "")
+        last_time = now.unix_at(case.last.at) if case.count > 1 else incident.time
+        case.incident, case.has_news = (
+            replace(incident, count=case.count, last_time=last_time, fatal=fatal),
+            False,
         )
-        timeline = tuple(self._history.series(traces, event.at, LOOKBACK_SECONDS + 1))
-        return make_incident(event, timeline, self._simulated)
+        return case.incident

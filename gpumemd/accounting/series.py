@@ -81,11 +81,51 @@ class Trace(WindowPeak):
         seconds, highs, lasts = self._seconds, self._highs, self._lasts
         begin = bisect.bisect_left(seconds, first)
         held = lasts[begin - 1] if begin else _UNKNOWN
-        points: list[int] = []
+        points: list[int | None] = []
         for i in range(begin, bisect.bisect_right(seconds, last)):
             if unchanged := seconds[i] - first - len(points):
-                points += [held] * unchanged
-            points.append(highs[i])
+                points += [None if held == _UNKNOWN else held] * unchanged
+            points.append(None if highs[i] == _UNKNOWN else highs[i])
             held = lasts[i]
-        points += [held] * (last + 1 - first - len(points))
-        return [None if point == _UNKNOWN else point for point in points]
+        return points + [None if held == _UNKNOWN else held] * (last + 1 - first - len(points))
+
+    def known_maxima(self, first: int, last: int) -> tuple[int, list[int | None]]:
+        """Without the unknown seconds at either end. Returns the first second that is left, too."""
+        if not self._seconds:
+            return first, []
+        first = max(first, self._seconds[0])
+        points = self.maxima(first, last if self.value is not None else min(last, self._seconds[-1]))
+        while points and points[-1] is None:
+            points.pop()
+        skip = next((i for i, point in enumerate(points) if point is not None), 0)
+        return first + skip, points[skip:] if skip else points
+
+
+class Outline:
+    """A figure's whole life in a bounded number of equal steps, each with its lowest and highest value.
+
+    When the steps run out, each two become one. A step with no reading has the value that held then.
+    """
+
+    def __init__(self, step_seconds: float, most_steps: int) -> None:
+        self.step_seconds, self._most_steps = step_seconds, most_steps
+        self.start: float | None = None
+        self.lows: list[int] = []
+        self.highs: list[int] = []
+        self.last = 0
+
+    def add(self, time: float, value: int) -> None:
+        if self.start is None:
+            self.start = time
+        while (step := int((time - self.start) / self.step_seconds)) >= self._most_steps:
+            pairs = range(0, len(self.lows), 2)
+            self.lows = [min(self.lows[i : i + 2]) for i in pairs]
+            self.highs = [max(self.highs[i : i + 2]) for i in pairs]
+            self.step_seconds *= 2
+        if step >= len(self.lows):
+            held = [self.last] * (step - len(self.lows))
+            self.lows += [*held, value]
+            self.highs += [*held, value]
+        else:
+            self.lows[-1], self.highs[-1] = min(self.lows[-1], value), max(self.highs[-1], value)
+        self.last = value

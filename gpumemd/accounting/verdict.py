@@ -1,152 +1,263 @@
-"""Says why a job ran out of memory, as a pure function of the figures at that moment."""
+"""Says why a job ran out of memory: by who held the memory at that moment, and then by who had moved."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from gpumemd.accounting.growth import Trend
 from gpumemd.model import Cause, Holder
-from gpumemd.sampling.readings import remainder, total
-from gpumemd.units import MIB, format_bytes
+from gpumemd.sampling.readings import remainder
+from gpumemd.units import GIB, MIB, format_bytes, format_duration
 
-_LEAST_GROWTH = 16 * MIB
-_TELLING_SHARE = 0.25  # A size that is less than this share of another is a side show beside it.
-_SHARE_OF_POOL_CACHED = 0.05  # Every pool has some crumbs, which are no cause.
-_SHARE_OF_GPU_CACHED = 0.02
+# Shares of the GPU.
+_UNUSABLE_REST = 0.02  # The driver refuses requests a little before the last byte is gone.
+_FULL_FOR_ANY_REQUEST = 0.1
+_SMALL = 0.1  # A holder with less is not worth blaming.
+_NO_REAL_LIMIT = 0.98
+
+_CRUMBS_OF_POOL = 0.04  # Every pool has this much in pieces that nothing fits into.
+_CRUMBS_BYTES = 64 * MIB
+_TELLING_SHARE = 0.25  # A size that is less than this share of another matters little beside it.
+_WELL_SAMPLED_SECONDS = 60
 
 
-class Evidence(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """The GPU, or MIG instance, at the moment of a failure. `siblings` are the rest of the victim's job."""
+
     victim: Holder
-    neighbors: Sequence[Holder]
+    siblings: Sequence[Holder] = ()
+    neighbors: Sequence[Holder] = ()
     requested: int | None
-    used: int | None
+    usable: int | None
     free: int | None
+    graph_bytes: int = 0
+    trend: Trend | None = None
+    framework: str | None = None
+    allocator: str | None = None
+    outside_pool: bool = False
 
     @property
-    def usable(self) -> int | None:
-        return total([self.used, self.free])
+    def live(self) -> int:
+        return self.victim.pool_used_bytes or 0
 
     @property
     def cached(self) -> int:
         return remainder(self.victim.pool_reserved_bytes, self.victim.pool_used_bytes) or 0
 
     @property
+    def outside_pools(self) -> int:
+        return remainder(self.victim.memory_bytes, self.victim.pool_reserved_bytes) or 0
+
+    @property
+    def job_bytes(self) -> int:
+        return _held_by([self.victim, *self.siblings])
+
+    @property
+    def neighbors_bytes(self) -> int:
+        return _held_by(self.neighbors)
+
+    @property
+    def shortfall(self) -> int:
+        return remainder(self.requested, self.free) or 0
+
+    @property
     def gpu_had_room(self) -> bool:
-        return remainder(self.free, self.requested) is not None
+        if self.free is None:
+            return False
+        if self.requested is None:
+            return self.free > max(_FULL_FOR_ANY_REQUEST * (self.usable or 0), GIB)
+        return self.free - self.requested >= _UNUSABLE_REST * (self.usable or 0)
 
-    @property
-    def would_fit_alone(self) -> bool:
-        return self.usable is None or (self.victim.memory_bytes or 0) + (self.requested or 0) <= self.usable
-
-    @property
-    def neighbors_growth(self) -> int:
-        return sum(neighbor.growth_bytes or 0 for neighbor in self.neighbors)
+    def is_small(self, size: int) -> bool:
+        return size < _SMALL * (self.usable or 0)
 
 
 class Verdict(NamedTuple):
+    """`reason` completes a sentence that says what happened."""
+
     cause: Cause
     reason: str
-    culprit_pid: int | None = None
+    culprit: Holder | None = None
 
 
 def who(holder: Holder) -> str:
+    name = f"{holder.name or 'process'}{'' if holder.rank is None else f' rank {holder.rank}'}"
     if holder.pid is None:
-        return holder.name or "a process that the daemon cannot see"
-    return f"{holder.name or 'process'} (PID {holder.pid}, {holder.owner})"
+        return holder.name or "a process that gpumemd cannot see"
+    return f"{name} (PID {holder.pid}, {holder.owner})"
 
 
 def judge(evidence: Evidence) -> Verdict:
-    """The first explanation that fits. `reason` completes a sentence that says what happened."""
-    for explain in (_too_large, _own_limit, _fragmentation, _had_room, _growth, _filled_it_alone):
-        if verdict := explain(evidence):
-            return verdict
-    return _unexplained(evidence)
+    """The first explanation that fits."""
+    rules = (_too_large, _leak, _own_limit, _outside_pools, _fragmentation, _unknown, _neighbor)
+    return next(filter(None, (rule(evidence) for rule in rules)), None) or _own_memory(evidence)
+
+
+def _held_by(holders: Sequence[Holder]) -> int:
+    return sum(holder.memory_bytes or 0 for holder in holders)
 
 
 def _too_large(evidence: Evidence) -> Verdict | None:
     if evidence.usable is None or (evidence.requested or 0) <= evidence.usable:
         return None
     return Verdict(
-        "too_large", f"the request could never fit, as the GPU has {format_bytes(evidence.usable)}"
+        "too_large", f"the request could never fit into all of its {format_bytes(evidence.usable)}"
+    )
+
+
+def _leak(evidence: Evidence) -> Verdict | None:
+    trend, held = evidence.trend, evidence.live or evidence.victim.memory_bytes or 0
+    if not trend or trend.rise < max(evidence.shortfall, evidence.cached, _SMALL * held):
+        return None
+    # With few readings the floor can be a step's own memory, as when the sequences get longer.
+    if trend.seconds < _WELL_SAMPLED_SECONDS and trend.rise < held - trend.floor_bytes + (
+        evidence.requested or 0
+    ):
+        return None
+    if not _own_limit(evidence) and (
+        evidence.gpu_had_room or _neighbor(evidence) or _outside_pools(evidence)
+    ):
+        return None
+    what = "live memory" if evidence.victim.pool_used_bytes is not None else "memory"
+    rise = f"from {format_bytes(trend.start_bytes)} to {format_bytes(trend.floor_bytes)}"
+    return Verdict(
+        "leak", f"the floor of its {what} rose steadily {rise} in {format_duration(trend.seconds)}"
     )
 
 
 def _own_limit(evidence: Evidence) -> Verdict | None:
-    victim, requested = evidence.victim, evidence.requested
-    if requested is None or victim.pool_limit_bytes is None:
+    limit, requested, live = evidence.victim.pool_limit_bytes, evidence.requested, evidence.live
+    if limit is None or evidence.outside_pool or limit >= _NO_REAL_LIMIT * (evidence.usable or 2 * limit):
         return None
-    live = victim.pool_used_bytes or 0
-    # Cached memory counts against the limit too, unless the request could have been served from it.
-    counted = live + evidence.cached if evidence.gpu_had_room and evidence.cached < requested else live
-    if counted + requested <= victim.pool_limit_bytes:
+    under_limit = limit - live - evidence.cached
+    is_tighter_than_gpu = evidence.free is None or under_limit <= evidence.free
+    if requested is None:
+        is_hit = is_tighter_than_gpu and under_limit < _SMALL * limit
+    else:
+        # The cache counts against the limit too, unless the request could have been served from it. JAX has
+        # already let go of a failed computation's other buffers, so its cache then shows nothing.
+        cache_was_no_help = evidence.cached < requested or evidence.framework == "jax"
+        is_hit = live + requested > limit or (
+            is_tighter_than_gpu and requested > under_limit and cache_was_no_help
+        )
+    if not is_hit:
         return None
-    limit = format_bytes(victim.pool_limit_bytes)
-    return Verdict("own_limit", f"it hit its own limit of {limit}, with {format_bytes(live)} live")
+    left = "" if evidence.free is None else f" and {format_bytes(evidence.free)} free on the GPU"
+    return Verdict(
+        "own_limit", f"it hit its own limit of {format_bytes(limit)}, with {format_bytes(live)} live{left}"
+    )
+
+
+def _is_more_than_crumbs(evidence: Evidence) -> bool:
+    return evidence.cached >= max(_CRUMBS_OF_POOL * (evidence.cached + evidence.live), _CRUMBS_BYTES)
+
+
+def _outside_pools(evidence: Evidence) -> Verdict | None:
+    outside, reserved = evidence.outside_pools, evidence.victim.pool_reserved_bytes or 0
+    others = evidence.job_bytes - (evidence.victim.memory_bytes or 0)
+    if outside <= reserved + others or outside < evidence.shortfall or evidence.is_small(outside):
+        return None
+    if evidence.gpu_had_room or _neighbor(evidence):
+        return None
+    held, live = format_bytes(outside + reserved), format_bytes(evidence.live)
+    return Verdict(
+        "outside_pools",
+        f"{format_bytes(outside)} of its {held} were in no pool, and {live} live in its pools",
+    )
 
 
 def _fragmentation(evidence: Evidence) -> Verdict | None:
-    cached, reserved = evidence.cached, evidence.victim.pool_reserved_bytes or 0
-    least = max(
-        _SHARE_OF_POOL_CACHED * reserved,
-        0 if evidence.gpu_had_room else _SHARE_OF_GPU_CACHED * (evidence.used or 0),
-        0 if evidence.gpu_had_room else _TELLING_SHARE * evidence.neighbors_growth,
+    cached, requested = evidence.cached, evidence.requested
+    if not _is_more_than_crumbs(evidence):
+        return None
+    room = f"{format_bytes(cached)} of its {format_bytes(cached + evidence.live)} cached"
+    if evidence.gpu_had_room:
+        is_cause = requested is not None and cached >= requested
+    elif requested is None:
+        is_cause = evidence.outside_pool and not evidence.is_small(cached)
+    else:
+        is_cause = cached + (evidence.free or 0) >= requested
+    if not is_cause or (_neighbor(evidence) and 2 * cached < evidence.neighbors_bytes):
+        return None
+    if evidence.outside_pool:
+        return Verdict("fragmentation", f"its pool kept {room}, which a request outside the pool cannot use")
+    free = "" if evidence.free is None else f" and {format_bytes(evidence.free)} free"
+    return Verdict("fragmentation", f"there was room, with {room}{free}, but its pool was fragmented")
+
+
+def _unknown(evidence: Evidence) -> Verdict | None:
+    if evidence.gpu_had_room:
+        return Verdict("unknown", f"the cause is not known, as {format_bytes(evidence.free or 0)} were free")
+    if evidence.victim.memory_bytes is None or evidence.free is None or evidence.usable is None:
+        return Verdict("unknown", "the cause is not known, as the driver has no figures for it")
+    return None
+
+
+def _neighbor(evidence: Evidence) -> Verdict | None:
+    theirs, ours = evidence.neighbors_bytes, evidence.job_bytes
+    if evidence.victim.memory_bytes is None or evidence.gpu_had_room or not theirs:
+        return None
+    is_most_of_gpu = 2 * theirs > (evidence.usable or 0)
+    would_fit_alone = theirs + evidence.cached >= evidence.shortfall
+    if evidence.is_small(theirs) or not would_fit_alone:
+        return None
+    culprit = max(evidence.neighbors, key=lambda each: each.memory_bytes or 0)
+    mover = _last_to_move(evidence)
+    if not (is_most_of_gpu or mover or theirs >= ours + _TELLING_SHARE * (evidence.requested or 0)):
+        return None
+    if mover and (theirs < ours or (mover.memory_bytes or 0) * 2 >= (culprit.memory_bytes or 0)):
+        culprit = mover
+    size = culprit.memory_bytes or 0
+    did = _grew(culprit) if culprit is mover else f"held {format_bytes(size)}"
+    parts = [f"a neighbour, {who(culprit)}, {did}"]
+    parts += (
+        [] if evidence.is_small(theirs - size) else [f"other neighbours held {format_bytes(theirs - size)}"]
     )
-    if not evidence.requested or cached < max(evidence.requested, least):
+    parts += [f"the job held {format_bytes(ours)}"] if ours else []
+    return Verdict("neighbor", " and ".join(parts) + _left(evidence), culprit)
+
+
+def _last_to_move(evidence: Evidence) -> Holder | None:
+    """The neighbour that took the room which had been left, if one did so after the job last grew much."""
+    movers = [each for each in evidence.neighbors if each.growth_bytes]
+    growth = sum(each.growth_bytes or 0 for each in movers)
+    if not movers or growth < evidence.shortfall or evidence.is_small(growth):
         return None
-    room = f"{format_bytes(cached)} of its {format_bytes(reserved)} cached"
-    return Verdict("fragmentation", f"its pool had room, with {room}, but was fragmented")
+    mover = max(movers, key=lambda each: each.growth_bytes or 0)
+    for own in (evidence.victim, *evidence.siblings):
+        grew_much = (own.growth_bytes or 0) >= _TELLING_SHARE * growth
+        if grew_much and (own.grew_seconds_ago or 0) <= (mover.grew_seconds_ago or 0):
+            return None
+    return mover
 
 
-def _had_room(evidence: Evidence) -> Verdict | None:
-    if not evidence.gpu_had_room:
-        return None
-    return Verdict("unknown", f"the cause is not known, as {format_bytes(evidence.free or 0)} were free")
-
-
-def _growth(evidence: Evidence) -> Verdict | None:
-    victim, neighbors, requested, _, free = evidence
-    if victim.memory_bytes is None:  # Any of the others could be the job itself.
-        return None
-    suspects = [victim]
-    if evidence.would_fit_alone and evidence.neighbors_growth >= (remainder(requested, free) or 0):
-        suspects += neighbors
-    largest = max(suspect.growth_bytes or 0 for suspect in suspects)
-    least = max(_LEAST_GROWTH, _TELLING_SHARE * largest)
-    growers = [suspect for suspect in suspects if (suspect.growth_bytes or 0) >= least]
-    if not growers:
-        return None
-
-    # Of those that grew much, the last one took the room that had been left.
-    culprit = min(growers, key=lambda each: (each.grew_seconds_ago or 0, -(each.growth_bytes or 0)))
-    size, growth = culprit.memory_bytes or 0, culprit.growth_bytes or 0
+def _grew(holder: Holder) -> str:
+    size, growth = holder.memory_bytes or 0, holder.growth_bytes or 0
     start = "nothing" if growth == size else format_bytes(size - growth)
-    grew = f"grew from {start} to {format_bytes(size)} in the minute before"
-    left = "" if free is None else f", which left {format_bytes(free)} free"
-    if culprit is not victim:
-        return Verdict("neighbor", f"a neighbour, {who(culprit)}, {grew}{left}", culprit.pid)
-    biggest = max([victim, *neighbors], key=lambda each: each.memory_bytes or 0)
-    if biggest is not victim:
-        left += f" beside the {format_bytes(biggest.memory_bytes or 0)} of {who(biggest)}"
-    return Verdict("own_growth", f"the job itself {grew}{left}")
+    return f"grew from {start} to {format_bytes(size)} in the minute before"
 
 
-def _filled_it_alone(evidence: Evidence) -> Verdict | None:
-    if evidence.would_fit_alone:
-        return None
-    held = evidence.victim.memory_bytes or 0
-    sizes = f"{format_bytes(held)} of the GPU's {format_bytes(evidence.usable or 0)}"
-    if (evidence.requested or 0) < _TELLING_SHARE * held:
-        return Verdict("own_growth", f"the job itself had grown, over more than a minute, to {sizes}")
-    return Verdict("too_large", f"the request could never fit, as it already held {sizes}")
+def _left(evidence: Evidence) -> str:
+    return "" if evidence.free is None else f", which left {format_bytes(evidence.free)} free"
 
 
-def _unexplained(evidence: Evidence) -> Verdict:
-    if evidence.victim.memory_bytes is None or evidence.free is None:
-        return Verdict(
-            "unknown", "the cause is not known, as the daemon has no figures for it from the driver"
-        )
-    others = sum(neighbor.memory_bytes or 0 for neighbor in evidence.neighbors)
-    return Verdict(
-        "unknown",
-        f"the cause is not known, as nothing grew much in the minute before: it held "
-        f"{format_bytes(evidence.victim.memory_bytes)}, others held {format_bytes(others)} and "
-        f"{format_bytes(evidence.free)} were free",
-    )
+def _own_memory(evidence: Evidence) -> Verdict:
+    victim, ours, requested = evidence.victim, evidence.job_bytes, evidence.requested or 0
+    held = f"{format_bytes(ours)} of the {format_bytes(evidence.usable or 0)}"
+    parts = {
+        "live": evidence.live - evidence.graph_bytes,
+        "in CUDA graphs": evidence.graph_bytes,
+        "cached": evidence.cached,
+        "outside its pools": evidence.outside_pools,
+        "in its other processes": ours - (victim.memory_bytes or 0),
+    }
+    told = [
+        f"{format_bytes(size)} {name}" for name, size in parts.items() if size and size >= _SMALL / 2 * ours
+    ]
+    held += f" ({', '.join(told)})" if told else ""
+    if ours + requested > (evidence.usable or 0) and requested >= _TELLING_SHARE * ours:
+        return Verdict("too_large", f"the request could never fit, as the job already held {held}")
+    theirs = evidence.neighbors_bytes
+    beside = "" if evidence.is_small(theirs) else f" and its neighbours {format_bytes(theirs)}"
+    return Verdict("own_growth", f"the job itself held {held}{beside}{_left(evidence)}")

@@ -3,9 +3,8 @@
 import asyncio
 import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from gpumemd.accounting.clients import Registry
 from gpumemd.reports import OomReport, PoolReport, Report
 from gpumemd.simulator.node import SimulatedGpu, SimulatedNode
 from gpumemd.units import GIB, MIB
@@ -26,8 +25,8 @@ class Demo:
         self._gpus = [node.add_gpu(unattributed=9 * MIB) for _ in range(4)]
         self._random = random.Random(0)
 
-    async def play(self, registry: Registry) -> None:
-        self._registry = registry
+    async def play(self, put_client: Callable[[str, Report], None]) -> None:
+        self._put_client = put_client
         first, second, third, fourth = self._gpus
         await asyncio.gather(
             self._train(first),
@@ -59,7 +58,7 @@ class Demo:
             name="pytorch", gpu=gpu.uuid, reserved_bytes=_bytes(reserved), used_bytes=_bytes(used)
         )
         report = Report(name=name, pid=pid, pools=[pool, *nested], counters={"pinned": GIB}, ooms=list(ooms))
-        self._registry.put(f"demo-{pid}", report)
+        self._put_client(f"demo-{pid}", report)
 
     async def _train(self, gpu: SimulatedGpu) -> None:
         pid = self._start("train.py", self._node.start_pod("research", "llm-pretrain-0", "trainer"), 14)
@@ -112,7 +111,7 @@ class Demo:
             for size in (6, 12, 19, 25, 30, 33):
                 self._report("sweep", neighbor, gpu, size, size - 1, busy=30)
                 await asyncio.sleep(1)
-            failure = OomReport(gpu=gpu.uuid, requested_bytes=2 * GIB)
+            failure = OomReport(gpu=gpu.uuid, requested_bytes=2 * GIB, fatal=True)
             self._report("finetune", victim, gpu, 26, 25.7, ooms=[failure])
             await asyncio.sleep(1)
             self._node.end_process(victim)

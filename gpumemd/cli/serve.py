@@ -7,6 +7,7 @@ import os
 import resource
 import socket as sockets
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from gpumemd.cli.options import ADDRESS, DEFAULT_PORT, PATH, TEXT, TOKEN_FILE, d
 
 log = logging.getLogger(__name__)
 
-_OPEN_FILES = 16384  # Each client on the socket takes one.
+_OPEN_FILES = 16384  # Each client on the socket takes two, and together they may take half.
 
 
 def _default_state_dir() -> Path:
@@ -73,6 +74,18 @@ def _default_state_dir() -> Path:
     type=PATH,
     default="/var/log/containers",
 )
+@option("--cgroup-root", "Where the host's cgroups are mounted.", type=PATH, default="/sys/fs/cgroup")
+@option(
+    "--job-mapping-dir",
+    "Files named after GPUs, with the Slurm jobs that have them, as for dcgm-exporter.",
+    type=PATH,
+)
+@option(
+    "--idle-after",
+    "After how long with no kernel a process's memory counts as idle.",
+    type=duration("1s", "30d"),
+    default="15m",
+)
 @option("--pod-name", "As a sidecar: the pod to which every process belongs.", type=TEXT)
 @option("--pod-namespace", "As a sidecar: that pod's namespace.", type=TEXT)
 @option("--demo", "Play a simulated node. No GPU is needed.", is_flag=True)
@@ -100,44 +113,54 @@ def serve(**flags: Any) -> None:
 
 async def _serve(flags: dict[str, Any]) -> None:
     # Imported here, so that `gpumemd --help` and a bad flag need not wait for FastAPI.
-    import asyncio
-
     from gpumemd.cli.demo import Demo
-    from gpumemd.daemon import socket_server
+    from gpumemd.daemon import listener
+    from gpumemd.daemon.admission import MOST_CLIENTS
     from gpumemd.daemon.daemon import Daemon
     from gpumemd.daemon.settings import Settings
+    from gpumemd.sampling.host.owners import Owners
+    from gpumemd.sampling.host.pods import PodContainer
+    from gpumemd.sampling.host.table import ProcessTable
+    from gpumemd.simulator import SIMULATOR_VARIABLE
     from gpumemd.simulator.node import SimulatedNode
+    from gpumemd.simulator.procfs import procfs_of
     from gpumemd.web import server
     from gpumemd.web.app import create_app
     from gpumemd.web.guard import Access
 
+    simulator = str(flags["simulator"] or "")
     settings = Settings(
         state_dir=flags["state_dir"] or _default_state_dir(),
         interval=flags["interval"],
         watch_interval=flags["watch_interval"],
         peak_window=flags["peak_window"],
-        pss=flags["pss"],
+        idle_after=flags["idle_after"],
         enable_accounting=flags["enable_accounting"],
-        container_log_dir=str(flags["container_log_dir"]),
-        pod_name=flags["pod_name"],
-        pod_namespace=flags["pod_namespace"],
-        simulator=flags["simulator"] and str(flags["simulator"]),
+        job_mapping_dir=flags["job_mapping_dir"] and str(flags["job_mapping_dir"]),
+        most_clients=min(MOST_CLIENTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4),
+        simulated=bool(simulator),
+        sampler_environment={SIMULATOR_VARIABLE: simulator},
     )
-    daemon = Daemon(settings)
+    owners = Owners(str(flags["container_log_dir"]), PodContainer(flags["pod_name"], flags["pod_namespace"]))
+    daemon = Daemon(
+        settings, ProcessTable(procfs_of(simulator), owners, str(flags["cgroup_root"]), flags["pss"])
+    )
     access = Access(flags["token_file"], flags["token_for_reads"], flags["allow_host"])
     http = server.Server(create_app(daemon, access, flags["max_pids"]), flags["tls_cert"], flags["tls_key"])
     http.stop_on_signals()
     http_listener = server.listen(*flags["listen"])
-    client_listener = socket_server.listen(flags["socket"] and str(flags["socket"]))
+    client_listener = listener.listen(flags["socket"] and str(flags["socket"]))
     demo = (
-        asyncio.create_task(Demo(SimulatedNode(flags["simulator"])).play(daemon.registry))
+        daemon.watchdog.keep_running(
+            "the demo", partial(Demo(SimulatedNode(flags["simulator"])).play, daemon.put_client)
+        )
         if flags["demo"]
         else None
     )
 
     host, port = http_listener.getsockname()[:2]
     url = f"{'https' if flags['tls_cert'] else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-    log.info("serving %s at %s", "a simulated node" if daemon.simulated else "this node", url)
+    log.info("serving %s at %s", "a simulated node" if simulator else "this node", url)
     if client_listener:
         log.info("clients report at %s", client_listener.getsockname())
     gc.freeze()  # What the imports left never dies, so collections need not walk it.

@@ -1,1 +1,1 @@
-"""The loop: supervises the sampler, holds the clients, joins the ledger, keeps peaks and records."""
+"""The loop: supervises the samplers, serves the clients, and keeps the records."""

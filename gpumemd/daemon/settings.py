@@ -10,9 +10,9 @@ class Settings:
     interval: float
     watch_interval: float
     peak_window: float
-    pss: bool
+    idle_after: float
     enable_accounting: bool
-    container_log_dir: str
-    pod_name: str | None
-    pod_namespace: str | None
-    simulator: str | None
+    job_mapping_dir: str | None
+    most_clients: int
+    simulated: bool
+    sampler_environment: dict[str, str]

@@ -4,26 +4,28 @@ That way a GPU that hangs or crashes the library takes down only its own sampler
 """
 
 import asyncio
-import contextlib
-import logging
-import os
-import pickle
-import signal
 import time
 from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
 from typing import Any
 
-from gpumemd.sampling.children import process as child
-from gpumemd.sampling.children.heartbeat import Pulse
-from gpumemd.sampling.readings import Assignment, DriverFailed, DriverStarted, GpuFailed, Message, Sample
-
-log = logging.getLogger(__name__)
+from gpumemd.daemon.sampler_process import SamplerProcess
+from gpumemd.daemon.watchdog import Watchdog
+from gpumemd.sampling.children.process import GRACE_SECONDS
+from gpumemd.sampling.readings import (
+    Assignment,
+    DriverFailed,
+    DriverStarted,
+    GpuFailed,
+    Message,
+    Sample,
+    SamplerError,
+)
 
 CALL_PATIENCE = 3.0  # Calls stall for some 200 ms in normal use.
 RETRY_PATIENCE = 8.0
 PROBATION_SECONDS = 60.0
-_CHECK_SECONDS = 0.5
-_ENDED_FROM_OUTSIDE = (0, -signal.SIGTERM, -signal.SIGKILL)
+_PART = "sampling"
 
 
 def _retry_pauses() -> Iterator[float]:
@@ -32,73 +34,17 @@ def _retry_pauses() -> Iterator[float]:
         yield 8
 
 
-class SamplerProcess:
-    def __init__(self, assignment: Assignment, env: dict[str, str]) -> None:
-        descriptor = Pulse.allocate()
-        try:
-            self._pulse = Pulse(descriptor)
-            self._pulse.promise(child.START_SECONDS)
-            self._process, self._connection = child.spawn(
-                "gpumemd.sampling.sampler", pass_fds=[descriptor], env=env
-            )
-        finally:
-            os.close(descriptor)
-        with contextlib.suppress(ConnectionError):  # If it is dead already, `follow` will say so.
-            child.Channel(self._connection).send((assignment, descriptor))
-
-    async def follow(self, deliver: Callable[[Message], None]) -> GpuFailed | DriverFailed | None:
-        """Deliver its messages until it ends. Returns the fault if it hung or crashed."""
-        reader, writer = await asyncio.open_unix_connection(sock=self._connection)
-        listening = asyncio.create_task(self._listen(reader, deliver))
-        try:
-            misses = 0
-            # Two misses, because after the whole machine has paused the sampler is late too.
-            while misses < 2 and not listening.done():
-                await asyncio.wait([listening], timeout=_CHECK_SECONDS)
-                misses = misses + 1 if self._pulse.overdue else 0
-            if not listening.done():
-                return self._blame("a call into NVML does not return")
-        finally:
-            listening.cancel()
-            writer.close()
-        if not await self._has_ended(child.GRACE_SECONDS) or self._process.returncode in _ENDED_FROM_OUTSIDE:
-            return None
-        status = self._process.returncode
-        return self._blame(f"the sampler crashed ({signal.strsignal(-status) if status < 0 else status})")
-
-    @staticmethod
-    async def _listen(reader: asyncio.StreamReader, deliver: Callable[[Message], None]) -> None:
-        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
-            while True:
-                size = int.from_bytes(await reader.readexactly(child.HEADER_BYTES), "big")
-                deliver(pickle.loads(await reader.readexactly(size)))
-
-    def _blame(self, reason: str) -> GpuFailed | DriverFailed:
-        gpu = self._pulse.gpu
-        return DriverFailed(reason) if gpu is None else GpuFailed(gpu, reason)
-
-    async def _has_ended(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while self._process.poll() is None:
-            if time.monotonic() > deadline:
-                return False
-            await asyncio.sleep(min(seconds / 100, 1))
-        return True
-
-    async def end(self) -> None:
-        """The closed line has asked it to stop. Returns once it is gone, which a stuck one may never be."""
-        if not await self._has_ended(child.GRACE_SECONDS):
-            self._process.kill()
-            if not await self._has_ended(child.GRACE_SECONDS):
-                log.warning("sampler %d is stuck in the driver and cannot be killed", self._process.pid)
-                await self._has_ended(float("inf"))
-
-
 class Supervisor:
     def __init__(
-        self, assignment: Assignment, env: dict[str, str], deliver: Callable[[Message], None]
+        self,
+        assignment: Assignment,
+        env: dict[str, str],
+        deliver: Callable[[Message], None],
+        watchdog: Watchdog,
     ) -> None:
-        self._assignment, self._env, self._deliver = assignment, env, deliver
+        self._assignment, self._env, self._pass_on, self._watchdog = assignment, env, deliver, watchdog
+        self._running: set[SamplerProcess] = set()
+        self._had_error = False
         self._main: asyncio.Task[None] | None = None
         self._set_aside: dict[int, asyncio.Task[None]] = {}
         self._endings: set[asyncio.Task[None]] = set()
@@ -107,7 +53,24 @@ class Supervisor:
         """Start the main sampler, or start it afresh so that it takes a recovered GPU back."""
         if self._main:
             self._main.cancel()
-        self._main = asyncio.create_task(self._sample_healthy_gpus())
+        self._main = self._watchdog.keep_running(_PART, self._sample_healthy_gpus)
+
+    def ask_for_sample(self) -> None:
+        for sampler in self._running:
+            sampler.ask_for_sample()
+
+    def _deliver(self, message: Message) -> None:
+        match message:
+            case SamplerError(details):
+                self._had_error = True
+                self._watchdog.failed(_PART, details)
+            case DriverFailed(reason, is_ours=True) if not self._had_error:
+                self._watchdog.failed(_PART, reason)
+            case Sample() | DriverFailed():
+                if not self._had_error:
+                    self._watchdog.recovered(_PART)
+                self._had_error = False
+        self._pass_on(message)
 
     async def stop(self) -> None:
         tasks = [*filter(None, [self._main]), *self._set_aside.values()]
@@ -115,7 +78,7 @@ class Supervisor:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         if self._endings:
-            await asyncio.wait(self._endings, timeout=child.GRACE_SECONDS + 1)
+            await asyncio.wait(self._endings, timeout=GRACE_SECONDS + 1)
 
     async def _sample_healthy_gpus(self) -> None:
         pauses = _retry_pauses()
@@ -130,7 +93,9 @@ class Supervisor:
 
     def _from_main(self, message: Message) -> None:
         if isinstance(message, GpuFailed) and message.gpu not in self._set_aside:
-            self._set_aside[message.gpu] = asyncio.create_task(self._sample_alone(message.gpu))
+            self._set_aside[message.gpu] = self._watchdog.keep_running(
+                _PART, partial(self._sample_alone, message.gpu)
+            )
         elif isinstance(message, DriverFailed):
             while self._set_aside:
                 self._set_aside.popitem()[1].cancel()
@@ -160,11 +125,13 @@ class Supervisor:
         try:
             sampler = SamplerProcess(assignment, self._env)
         except OSError as error:
-            deliver(DriverFailed(f"the sampler cannot be started: {error.strerror}"))
+            deliver(DriverFailed(f"the sampler cannot be started: {error.strerror}", is_ours=True))
             return
+        self._running.add(sampler)
         try:
             fault = await sampler.follow(deliver)
         finally:
+            self._running.remove(sampler)
             ending = self._in_background(sampler.end())
         if fault:
             deliver(fault)

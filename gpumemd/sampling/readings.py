@@ -33,11 +33,18 @@ class Assignment(NamedTuple):
     watch_interval: float
     enable_accounting: bool
     patience: float
+    sensors: bool = True
+    utilization: bool = True
+    saves_lists: bool = False
     only: int | None = None
     skip: frozenset[int] = frozenset()
 
     def covers(self, gpu: int) -> bool:
         return gpu not in self.skip if self.only is None else gpu == self.only
+
+
+class SampleNow(NamedTuple):
+    """The parent cannot wait for the next sample."""
 
 
 class DriverStarted(NamedTuple):
@@ -47,6 +54,7 @@ class DriverStarted(NamedTuple):
 class DriverFailed(NamedTuple):
     reason: str
     access_lost: bool = False
+    is_ours: bool = False  # The sampler cannot be started, or its own code failed.
 
 
 class GpuOpened(NamedTuple):
@@ -59,6 +67,12 @@ class GpuOpened(NamedTuple):
 class GpuFailed(NamedTuple):
     gpu: int
     reason: str
+
+
+class SamplerError(NamedTuple):
+    """A fault of our own code, which is no fault of a GPU."""
+
+    details: str
 
 
 class Xid(NamedTuple):
@@ -81,6 +95,9 @@ class Level(NamedTuple):
     processes: Sizes | None
     unattributed: int | None
 
+    def shows_the_same(self, other: "Level") -> bool:
+        return self._replace(time=other.time) == other
+
 
 class Levels(NamedTuple):
     """Each change that the watcher saw since the last message."""
@@ -99,6 +116,7 @@ class MigReading(NamedTuple):
     uuid: str
     memory: Memory | None
     pids: list[int]
+    profile: str | None = None
 
 
 class GpuReading(NamedTuple):
@@ -109,6 +127,7 @@ class GpuReading(NamedTuple):
     utilization: dict[int, float]
     lifetime_peaks: dict[int, int]
     mig: list[MigReading]
+    is_numa_node: bool = False
 
 
 class Sample(NamedTuple):
@@ -119,4 +138,4 @@ class Sample(NamedTuple):
     longest_gap: float
 
 
-Message = DriverStarted | DriverFailed | GpuOpened | GpuFailed | Xid | Notice | Levels | Sample
+Message = DriverStarted | DriverFailed | GpuOpened | GpuFailed | SamplerError | Xid | Notice | Levels | Sample

@@ -1,17 +1,16 @@
-"""The daemon's child: watches memory at each tick, and spreads the full sample between the ticks."""
+"""Watches the GPUs' memory at each tick, and spreads the full sample between the ticks."""
 
-import contextlib
 import math
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from gpumemd.sampling.children.heartbeat import Pulse
-from gpumemd.sampling.children.process import Channel, work_for_parent
+from gpumemd.sampling.children.heartbeat import Heartbeat
 from gpumemd.sampling.nvml.device import Device
-from gpumemd.sampling.nvml.driver import Driver, DriverError, GpuError
+from gpumemd.sampling.nvml.driver import Driver, GpuError, is_forbidden
 from gpumemd.sampling.nvml.sensors import SensorReader
-from gpumemd.sampling.nvml.watcher import Watcher
+from gpumemd.sampling.nvml.watcher import ListBudget, Watcher
 from gpumemd.sampling.readings import (
     Assignment,
     DriverStarted,
@@ -22,6 +21,7 @@ from gpumemd.sampling.readings import (
     Message,
     Notice,
     Sample,
+    SamplerError,
     Xid,
 )
 
@@ -32,13 +32,13 @@ COSTLY_SECONDS = 20.0
 _HEADROOM_SECONDS = 0.012  # No read is started when the next tick is closer than this.
 
 
-class _Gpu:
+class _OpenGpu:
     """One GPU with its readers. `phase` (0 to 1) staggers the costly reads of different GPUs."""
 
-    def __init__(self, device: Device, phase: float) -> None:
+    def __init__(self, device: Device, phase: float, assignment: Assignment) -> None:
         self.device = device
-        self.watcher = Watcher(device)
-        self.sensors = SensorReader(device)
+        self.watcher = Watcher(device, ListBudget() if assignment.saves_lists else None)
+        self.sensors = SensorReader(device) if assignment.sensors else None
         self.known_pids: frozenset[int] = frozenset()
         self._phase = phase
         self._last_turns: dict[float, int] = {}
@@ -50,53 +50,75 @@ class _Gpu:
 
 
 class Sampler:
-    def __init__(self, driver: Driver, assignment: Assignment, channel: Channel, pulse: Pulse) -> None:
-        self._driver, self._assignment, self._channel, self._pulse = driver, assignment, channel, pulse
-        self._gpus: list[_Gpu] = []
+    """`is_spent` becomes true when a fresh NVML could see more than this one does."""
+
+    def __init__(
+        self, driver: Driver, assignment: Assignment, deliver: Callable[[Message], None], heartbeat: Heartbeat
+    ) -> None:
+        self._driver, self._assignment, self._deliver, self._heartbeat = (
+            driver,
+            assignment,
+            deliver,
+            heartbeat,
+        )
+        self.is_spent = False
+        self._gpus: list[_OpenGpu] = []
         self._changes: list[Level] = []
-        self._last_look = 0.0
+        self._errors: set[str] = set()
+        self._has_newcomers = False
+        self._steps: Iterator[bool] | None = None
+        self._send(DriverStarted(driver.version))
+        for index in filter(assignment.covers, range(driver.gpu_count)):
+            self._open(index)
+        self._next_sample = self._last_look = time.monotonic()
+        self._next_tick = self._next_sample if assignment.watch_interval else math.inf
         self._longest_gap = 0.0
 
-    def run(self) -> None:
-        """Sample until told to stop, or until a fresh NVML could see more than this one does."""
-        self._send(DriverStarted(self._driver.version))
-        for index in filter(self._assignment.covers, range(self._driver.gpu_count)):
-            self._open(index)
+    def work(self) -> float:
+        """Do what is due. Returns the seconds until more is."""
+        interval, watch_interval, now = (
+            self._assignment.interval,
+            self._assignment.watch_interval,
+            time.monotonic(),
+        )
+        if now >= self._next_tick:
+            self._tick(now)
+            self._next_tick = max(self._next_tick + watch_interval, now + watch_interval / 2)
+        if self._steps is None and now >= self._next_sample:
+            self._steps = self._sample()
+            self._next_sample = max(self._next_sample + interval, now + interval / 2)
+        while self._steps is not None:
+            if not next(self._steps, False):
+                self._steps, self.is_spent = None, not self._gpus or self._driver.has_changed()
+            elif self._next_tick - time.monotonic() < _HEADROOM_SECONDS:
+                break
+        pause = (
+            self._next_tick if self._steps else min(self._next_tick, self._next_sample)
+        ) - time.monotonic()
+        self._heartbeat.promise(pause + self._assignment.patience)
+        return pause
 
-        interval, watch_interval = self._assignment.interval, self._assignment.watch_interval
-        next_sample = self._last_look = time.monotonic()
-        next_tick = next_sample if watch_interval else math.inf
-        steps: Iterator[bool] | None = None
-        while True:
-            now = time.monotonic()
-            if now >= next_tick:
-                self._tick(now)
-                next_tick = max(next_tick + watch_interval, now + watch_interval / 2)
-            if steps is None and now >= next_sample:
-                steps = self._sample()
-                next_sample = max(next_sample + interval, now + interval / 2)
-            while steps is not None:
-                if not next(steps, False):
-                    steps = None
-                    if not self._gpus or self._driver.has_changed():
-                        return
-                elif next_tick - time.monotonic() < _HEADROOM_SECONDS:
-                    break
-            pause = (next_tick if steps else min(next_tick, next_sample)) - time.monotonic()
-            self._pulse.promise(pause + self._assignment.patience)
-            if self._channel.wait(pause):
-                return
+    def look_now(self) -> None:
+        self._tick(time.monotonic())
+        self._flush()
+
+    def sample_now(self) -> None:
+        for _ in self._sample():
+            pass
+        self._steps, self._next_sample = None, self._last_look + self._assignment.interval
+        self._next_tick = self._last_look + (self._assignment.watch_interval or math.inf)
 
     def _open(self, index: int) -> None:
-        self._pulse.promise(self._assignment.patience)
-        self._pulse.enter(index)
+        self._heartbeat.promise(self._assignment.patience)
+        self._heartbeat.enter(index)
         try:
             device = Device(self._driver, index)
             identity = device.identity()
-            gpu = _Gpu(device, phase=index / self._driver.gpu_count)
+            gpu = _OpenGpu(device, index / self._driver.gpu_count, self._assignment)
             obstacle = device.enable_accounting() if self._assignment.enable_accounting else None
         except GpuError as error:
-            self._send(GpuFailed(index, str(error)))
+            forbidden = Notice(f"GPU {index} is left out, as this process may not open it")
+            self._send(forbidden if is_forbidden(error) else GpuFailed(index, str(error)))
             return
         self._gpus.append(gpu)
         self._send(identity)
@@ -105,32 +127,37 @@ class Sampler:
 
     def _tick(self, now: float) -> None:
         self._mark_look(now)
+        falls: list[Level] = []
+        rises: list[Level] = []
         for gpu in self._gpus:
-            self._pulse.enter(gpu.device.index)
+            self._heartbeat.enter(gpu.device.index)
+            earlier = gpu.watcher.level
             try:
                 if change := gpu.watcher.look():
-                    self._note(gpu, change)
-            except GpuError as error:
-                self._drop(gpu, error)
+                    (falls if (change.used or 0) < (earlier.used or 0) else rises).append(change)
+                    self._look_for_newcomers(gpu, change)
+            except Exception as error:
+                self._handle(gpu, error)
+        # Falls first, or memory that moved from one GPU to another would be counted on both.
+        self._changes += falls + rises
+        if self._has_newcomers:  # The parent must read a newcomer's name while it lives.
+            self._flush()
 
     def _mark_look(self, now: float) -> None:
         self._longest_gap = max(self._longest_gap, now - self._last_look)
         self._last_look = now
 
-    def _note(self, gpu: _Gpu, change: Level) -> None:
-        self._changes.append(change)
+    def _look_for_newcomers(self, gpu: _OpenGpu, change: Level) -> None:
         earlier, gpu.known_pids = gpu.known_pids, frozenset(change.processes or ())
-        if not gpu.known_pids <= earlier:  # The daemon must read a newcomer's name while it lives.
-            self._flush()
-            self._pulse.enter(gpu.device.index)
+        self._has_newcomers |= not gpu.known_pids <= earlier
 
     def _sample(self) -> Iterator[bool]:
         """One full sample, which yields wherever the watcher may cut in."""
         for gpu in self._gpus:
-            if gpu.is_due(COSTLY_SECONDS):
-                self._attempt(gpu, lambda gpu: gpu.sensors.refresh_costly())
+            if gpu.sensors and gpu.is_due(COSTLY_SECONDS):
+                self._attempt(gpu, lambda gpu: gpu.sensors.refresh_costly() if gpu.sensors else None)
                 yield True
-        self._mark_look(time.monotonic())
+        self._tick(time.monotonic())
         readings = []
         for gpu in self._gpus:
             readings.append((gpu, self._attempt(gpu, self._read)))
@@ -139,69 +166,64 @@ class Sampler:
         live = [reading for gpu, reading in readings if reading and gpu in self._gpus]
         self._send(Sample(live, self._last_look, self._longest_gap))
         self._longest_gap = 0.0
+        self._errors.clear()
 
-    def _read(self, gpu: _Gpu) -> GpuReading:
-        device = gpu.device
+    def _read(self, gpu: _OpenGpu) -> GpuReading:
+        device, assignment = gpu.device, self._assignment
         if gpu.is_due(SLOW_SECONDS):
             device.find_mig_instances()
-            gpu.sensors.refresh_slow_changing()
+            if gpu.sensors:
+                gpu.sensors.refresh_slow_changing()
         memory = device.memory()
         if change := gpu.watcher.look_closely(memory.used if memory else None):
-            self._note(gpu, change)
+            self._changes.append(change)
+            self._look_for_newcomers(gpu, change)
         level = gpu.watcher.level
         pids = level.processes or {}
         reading = GpuReading(
             level,
             memory,
             device.unified,
-            gpu.sensors.read(),
-            device.utilization(pids, max(self._assignment.interval, 1.0)),
+            gpu.sensors.read() if gpu.sensors else {},
+            device.utilization(pids, max(assignment.interval, 1.0)) if assignment.utilization else {},
             device.lifetime_peaks(pids),
             device.mig(),
+            device.is_numa_node,
         )
         self._send_xids(gpu)
         return reading
 
-    def _attempt(self, gpu: _Gpu, read: Callable[[_Gpu], T]) -> T | None:
+    def _attempt(self, gpu: _OpenGpu, read: Callable[[_OpenGpu], T]) -> T | None:
         if gpu not in self._gpus:
             return None
-        self._pulse.promise(self._assignment.patience)
-        self._pulse.enter(gpu.device.index)
+        self._heartbeat.promise(self._assignment.patience)
+        self._heartbeat.enter(gpu.device.index)
         try:
             return read(gpu)
-        except GpuError as error:
-            self._drop(gpu, error)
+        except Exception as error:
+            self._handle(gpu, error)
             return None
 
-    def _drop(self, gpu: _Gpu, error: Exception) -> None:
-        self._gpus = [other for other in self._gpus if other is not gpu]
-        self._send_xids(gpu)  # Its last words often name the cause.
-        self._flush()
-        self._send(GpuFailed(gpu.device.index, str(error)))
+    def _handle(self, gpu: _OpenGpu, error: Exception) -> None:
+        if isinstance(error, GpuError):
+            self._gpus = [other for other in self._gpus if other is not gpu]
+            self._send_xids(gpu)  # They often name the cause.
+            self._flush()
+            self._send(GpuFailed(gpu.device.index, str(error)))
+        elif repr(error) not in self._errors:
+            self._errors.add(repr(error))
+            self._send(SamplerError("".join(traceback.format_exception(error))))
 
-    def _send_xids(self, gpu: _Gpu) -> None:
-        for code in gpu.sensors.new_xids():
+    def _send_xids(self, gpu: _OpenGpu) -> None:
+        for code in gpu.sensors.new_xids() if gpu.sensors else ():
             self._flush()
             self._send(Xid(gpu.device.uuid, code))
 
     def _flush(self) -> None:
-        if self._changes:
-            self._send(Levels(self._changes))
-            self._changes = []
+        changes, self._changes, self._has_newcomers = self._changes, [], False
+        if changes:
+            self._send(Levels(changes))
 
     def _send(self, message: Message) -> None:
-        self._pulse.promise(self._assignment.patience)
-        self._channel.send(message)
-
-
-def main(channel: Channel) -> None:
-    assignment, pulse_descriptor = channel.receive()
-    try:
-        with contextlib.closing(Driver()) as driver:
-            Sampler(driver, assignment, channel, Pulse(pulse_descriptor)).run()
-    except DriverError as error:
-        channel.send(error.failure)
-
-
-if __name__ == "__main__":
-    work_for_parent(main)
+        self._heartbeat.promise(self._assignment.patience)
+        self._deliver(message)

@@ -4,7 +4,7 @@ from gpumemd.sampling.host.procfs import ProcFs
 
 
 class SimulatedProcFs(ProcFs):
-    """The real /proc, with a simulated node's made-up processes laid over it."""
+    """The real /proc, with a simulated node's made-up processes and files laid over it."""
 
     def __init__(self, directory: str) -> None:
         super().__init__()
@@ -12,4 +12,10 @@ class SimulatedProcFs(ProcFs):
 
     def path(self, pid: int | str, name: str) -> str:
         made_up = f"{self._overlay}/{pid}"
-        return f"{made_up}/{name}" if os.path.isdir(made_up) else super().path(pid, name)
+        is_made_up = os.path.exists(f"{made_up}/{name}" if pid == "." else made_up)
+        return f"{made_up}/{name}" if is_made_up else super().path(pid, name)
+
+
+def procfs_of(directory: str | None) -> ProcFs:
+    """That of the simulated node in this directory, or with none the real one."""
+    return SimulatedProcFs(directory) if directory else ProcFs()

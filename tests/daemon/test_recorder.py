@@ -77,7 +77,7 @@ def test_the_job_itself_grew(scene, gpu):
         ("fragmentation", (78, 1), (4, 77, 40), {}),
         ("too_large", (10, 1), (200, 9, 9), {}),
         ("own_limit", (21, 1), (4, 20, 19), {"limit_bytes": 20 * GIB}),
-        ("unknown", (20, 59), (2, 19, 19), {}),
+        ("neighbor", (20, 59), (2, 19, 19), {}),
         ("unknown", (20, 1), (2, 19, 19), {}),
     ],
 )

@@ -183,6 +183,13 @@ def test_memory_needs_no_optional_function(node, gpu):
     assert (device.identity().name, device.lifetime_peaks([7]), device.processes()) == (None, {}, {7: GIB})
 
 
+def test_mig_instances_name_their_profiles(node, gpu):
+    gpu.add_mig_instance(10 * GIB)
+    gpu.add_mig_instance(40 * GIB)
+    gpu.add_mig_instance(10 * GIB).name = "no profile"
+    assert [instance.profile for instance in opened(node).mig()] == ["1g.10gb", "3g.40gb", None]
+
+
 @pytest.mark.parametrize(("numa_node", "expected"), [(None, False), (-1, False), (0, True), (2, True)])
 def test_a_gpu_that_is_a_numa_node(node, numa_node, expected):
     node.add_gpu(numa_node=numa_node)

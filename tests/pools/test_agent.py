@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 from gpumemd import sockets
-from gpumemd.daemon.socket_server import listen
+from gpumemd.daemon.listener import listen
 from gpumemd.units import GIB
 from harness import wait_for
 

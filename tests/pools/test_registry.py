@@ -7,7 +7,7 @@ import time
 import pytest
 from pynvml import NVML_ERROR_DRIVER_NOT_LOADED
 
-from gpumemd.accounting.clients import MOST_CLIENTS_PER_USER, REPORT_BURST
+from gpumemd.daemon.admission import MOST_CLIENTS_PER_USER, REPORT_BURST
 from gpumemd.units import GIB
 from harness import pool, wait_for
 

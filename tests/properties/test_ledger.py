@@ -1,23 +1,14 @@
 """Peaks, history and the ledger, against plain models of them."""
 
-import time
-from unittest.mock import Mock
-
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpumemd.accounting.clients import Registry
-from gpumemd.accounting.history import MOST_ENDED_SERIES, History
-from gpumemd.accounting.ledger import Ledger
-from gpumemd.accounting.node import Node
-from gpumemd.accounting.series import HISTORY_SECONDS, Trace
-from gpumemd.reports import PoolReport, Report
-from gpumemd.sampling.host.cgroups import PodContainer, PodDirectory
-from gpumemd.sampling.host.identity import Identities
-from gpumemd.sampling.host.procfs import ProcFs
-from gpumemd.sampling.readings import GpuOpened, GpuReading, Level, Levels, Memory, Sample
+from bench_node import BenchNode
+from gpumemd.accounting.history import MOST_ENDED_SERIES
+from gpumemd.accounting.series import HISTORY_SECONDS, Outline, Trace
+from harness import pool
 
-WINDOW, UUID, CAPACITY, RESERVED = 10, "GPU-a", 10_000, 50
+WINDOW, UUID, CAPACITY = 10, "GPU-0", 10_000
 CHANGES = st.lists(st.tuples(st.integers(1, 40), st.none() | st.integers(0, 9)), min_size=1)
 SIZES = st.dictionaries(st.integers(5_000_001, 5_000_005), st.integers(0, 1000))
 POOL = st.tuples(
@@ -58,41 +49,40 @@ def test_a_trace_forgets_what_is_older_than_the_history():
     assert None not in trace.maxima(2 * HISTORY_SECONDS, 3 * HISTORY_SECONDS)
 
 
-def make_node(witness):
-    identities = Identities(ProcFs(), PodDirectory("/nonexistent"), PodContainer())
-    node = Node(Mock(peak_window=WINDOW, interval=1), identities, witness)
-    node.apply(GpuOpened(0, UUID, None, None))
-    return node, Registry(WINDOW, identities, witness)
+@given(st.lists(st.tuples(st.floats(0, 50), st.integers(0, 99)), min_size=1))
+def test_an_outline_is_bounded_and_loses_no_extreme(changes):
+    outline, now = Outline(step_seconds=1, most_steps=8), 0
+    for seconds, value in changes:
+        now += seconds
+        outline.add(now, value)
+    values = [value for _, value in changes]
+    assert len(outline.lows) == len(outline.highs) <= 8
+    assert (min(outline.lows), max(outline.highs)) == (min(values), max(values))
 
 
-def show(node, sizes, hidden=0):
-    used = sum(sizes.values()) + hidden
-    level = Level(UUID, time.monotonic(), used, sizes, hidden)
-    memory = Memory(CAPACITY, used, CAPACITY - RESERVED - used, RESERVED)
-    node.apply(Levels([level]))
-    node.apply(Sample([GpuReading(level, memory, False, {}, {}, {}, [])], level.time, 0))
-
-
-@given(st.lists(SIZES, min_size=1), st.integers(0, 99), st.lists(POOL, max_size=3))
+@given(st.lists(SIZES, min_size=1, max_size=8), st.integers(0, 99), st.lists(POOL, max_size=3))
 def test_the_ledger_adds_up(steps, hidden, pools):
-    node, registry = make_node(Mock())
+    node = BenchNode(capacity=CAPACITY, hidden=hidden)
+    processes = {pid: node.start("job") for pid in set().union(*steps)}
     for sizes in steps:
-        show(node, sizes, hidden)
+        node.show({processes[pid]: size for pid, size in sizes.items()})
     reports = [
-        PoolReport(name=str(number), gpu=gpu, within=within, reserved_bytes=used + cached, used_bytes=used)
+        pool(str(number), gpu, used + cached, used, within=within)
         for number, (used, cached, gpu, within) in enumerate(pools)
     ]
+    node.run(1)
     for pid in steps[-1]:
-        registry.put(str(pid), Report(pid=pid, pools=reports))
-    ledger = Ledger(node, registry, time.monotonic(), simulated=True)
+        node.report(processes[pid], pools=reports)
+    snapshot = node.run(1)
 
-    memory, holdings = ledger.gpus()[0].memory, [process.gpus[0] for process in ledger.processes()]
+    memory, holdings = snapshot.gpus[0].memory, [process.gpus[0] for process in snapshot.processes]
     assert memory.processes_bytes == sum(holding.memory_bytes for holding in holdings)
-    rest = memory.driver_reserved_bytes + memory.free_bytes + memory.unattributed_bytes
-    assert rest + memory.processes_bytes == CAPACITY
+    assert memory.free_bytes + memory.unattributed_bytes + memory.processes_bytes == CAPACITY
     assert memory.peak_bytes == max(sum(sizes.values()) for sizes in steps) + hidden
-    assert sum(workload.memory_bytes or 0 for workload in ledger.workloads()) == memory.processes_bytes
-    counted = [pool.reserved_bytes for pool in reports if pool.gpu and not pool.within]
+    assert sum(workload.memory_bytes or 0 for workload in snapshot.workloads) == memory.processes_bytes
+    pooled = (memory.pool_used_bytes or 0) + (memory.pool_cached_bytes or 0)
+    assert pooled + memory.other_bytes == memory.processes_bytes
+    counted = [each["reserved_bytes"] for each in reports if "gpu" in each and not each["within"]]
     for holding in holdings:
         if counted and sum(counted) <= holding.memory_bytes:
             assert holding.pool_used_bytes + holding.pool_cached_bytes == sum(counted)
@@ -102,9 +92,8 @@ def test_the_ledger_adds_up(steps, hidden, pools):
 
 
 def test_history_stays_bounded_however_many_processes_come_and_go():
-    history = History(simulated=True)
-    node, registry = make_node(Mock(holding_ended=history.keep_holding))
-    for pid in range(5_000_001, 5_000_001 + 2 * MOST_ENDED_SERIES):
-        show(node, {pid: 1})
-    assert len(list(history.traces(node, registry))) == MOST_ENDED_SERIES + 2
-    assert len(node.processes) == 1
+    node = BenchNode()
+    for _ in range(MOST_ENDED_SERIES + 100):
+        node.show({node.start("job"): 1})
+    assert len(list(node.engine.history.traces(with_pools=True))) == MOST_ENDED_SERIES + 2
+    assert len(node.engine.node.processes) == 1

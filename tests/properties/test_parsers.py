@@ -10,7 +10,8 @@ from gpumemd.errors import Refusal
 from gpumemd.quantities import parse_duration, parse_size
 from gpumemd.reports import Report, SocketMessage, parse
 from gpumemd.sampling.host.cgroups import parse_cgroups
-from gpumemd.sampling.host.procfs import PAGE_BYTES, parse_script, parse_stat
+from gpumemd.sampling.host.names import parse_script
+from gpumemd.sampling.host.procfs import PAGE_BYTES, parse_stat
 
 CONTAINER_PATHS = [
     "/kubepods/burstable/pod{uid}/{id}",
@@ -47,12 +48,14 @@ JSON = st.recursive(
 @given(st.sampled_from(CONTAINER_PATHS), FILES, st.uuids(), st.binary(min_size=32, max_size=32))
 def test_every_runtimes_container_is_found(path, file, uid, raw_id):
     text = file.format(path.format(uid=uid, unit=str(uid).replace("-", "_"), id=raw_id.hex()))
-    assert parse_cgroups(text) == (raw_id.hex(), None, False)
+    placement = parse_cgroups(text)
+    assert (placement.containers[0], placement.slurm_job) == (raw_id.hex(), None)
 
 
 @given(st.sampled_from(SLURM_PATHS), FILES, st.integers(1, 2**32))
 def test_every_slurm_layouts_job_is_found(path, file, job):
-    assert parse_cgroups(file.format(path.format(job=job))) == (None, str(job), False)
+    placement = parse_cgroups(file.format(path.format(job=job)))
+    assert (placement.containers, placement.slurm_job) == ((), str(job))
 
 
 @pytest.mark.parametrize(
@@ -69,13 +72,19 @@ def test_sluids_count_and_imitations_do_not(path, job):
 
 @given(st.text())
 def test_no_cgroup_text_yields_what_it_does_not_hold(text):
-    assert all(found in text for found in parse_cgroups(text)[:2] if found)
+    placement = parse_cgroups(text)
+    assert all(found in text for found in (*placement.containers, placement.slurm_job) if found)
 
 
 @given(st.text(max_size=15), st.integers(0, 2**40), st.integers(0, 2**30))
 def test_no_command_name_shifts_the_fields_of_stat(command, start, pages):
     stat = parse_stat(f"7 ({command}) S 3 {'0 ' * 17}{start} 99 {pages} 0 0\n")
-    assert stat == (command, False, 3, start, pages * PAGE_BYTES)
+    assert (stat.command, stat.parent, stat.start_ticks, stat.rss_bytes) == (
+        command,
+        3,
+        start,
+        pages * PAGE_BYTES,
+    )
 
 
 OPTIONS = st.lists(

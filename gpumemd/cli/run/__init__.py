@@ -3,20 +3,18 @@
 import contextlib
 import json
 import os
-import time
+import resource
+import signal
 from pathlib import Path
 
 import click
 
+from gpumemd import sockets
 from gpumemd.cli.options import PATH, duration
-from gpumemd.cli.run import summary
-from gpumemd.cli.run.collector import Collector
-from gpumemd.cli.run.command import Command, environment_as_given, exit_like
+from gpumemd.cli.run.command import Outcome, RunningCommand, environment_as_given, exit_like
+from gpumemd.cli.run.relay import Relay
 from gpumemd.injection import ALLOW_TRIM_VARIABLE, NAME_VARIABLE, RUN_VARIABLE, python_path
-from gpumemd.sampling.helper import PeakHelper
-from gpumemd.sampling.peaks import HostMeasure, Watch
-
-_START_PATIENCE_SECONDS = 3.0  # A driver that is slower to start holds the command up no further.
+from gpumemd.watching.messages import TreeMeasure, Watch
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -24,9 +22,9 @@ _START_PATIENCE_SECONDS = 3.0  # A driver that is slower to start holds the comm
 @click.option("--interval", type=duration("1ms", "1m"), default="5ms", help="Time between samples.")
 @click.option(
     "--host",
-    type=click.Choice(["rss", "pss", "uss"], case_sensitive=False),
-    default="rss",
-    help="The measure of host memory. PSS and USS briefly stall the command once a second.",
+    type=click.Choice(["estimate", "rss", "pss", "uss"], case_sensitive=False),
+    default="estimate",
+    help="The measure of host memory. The estimate counts shared pages once. PSS and USS stall the command.",
 )
 @click.option("--name", help="The name under which its pools are reported. Default: the script's.")
 @click.option("--allow-trim", is_flag=True, help="Let `gpumemd trim` empty its caches.")
@@ -34,48 +32,59 @@ _START_PATIENCE_SECONDS = 3.0  # A driver that is slower to start holds the comm
 def run(
     json_file: Path | None,
     interval: float,
-    host: HostMeasure,
+    host: TreeMeasure,
     name: str | None,
     allow_trim: bool,
     command: tuple[str, ...],
 ) -> None:
     """Run COMMAND, then print the peak GPU and host memory of all its processes."""
-    helper = PeakHelper()
     if json_file and (
         json_file.is_dir() or not os.access(json_file if json_file.exists() else json_file.parent, os.W_OK)
     ):
         raise click.UsageError(f"cannot write the report to {json_file}")  # Now, not after hours of work.
-    collector = Collector()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    relay = Relay(command)
+    # Imported after the forks, which so stay small.
+    from gpumemd.cli.run.observer import Observer
+    from gpumemd.cli.run.text import as_text
+
+    observer = Observer(Watch(os.getpid(), itself=False, descendants=True, interval=interval, host=host))
     environment = environment_as_given() | {
         "PYTHONPATH": python_path(os.environ),
-        RUN_VARIABLE: f"{os.environ.get(RUN_VARIABLE, '')} {collector.name}".strip(),
+        RUN_VARIABLE: f"{os.environ.get(RUN_VARIABLE, '')} {observer.socket_name}".strip(),
         **({NAME_VARIABLE: name} if name else {}),
         **({ALLOW_TRIM_VARIABLE: "1"} if allow_trim else {}),
     }
-    everything_below = Watch(os.getpid(), itself=False, descendants=True, interval=interval, host=host)
-    helper.watch(everything_below, _START_PATIENCE_SECONDS)
-
-    started = time.monotonic()
+    observer.start()
     try:
-        running = Command(command, environment)
+        running = RunningCommand(command, environment)
     except (OSError, ValueError) as error:
         click.echo(f"gpumemd: cannot run {command[0]!r}: {getattr(error, 'strerror', error)}", err=True)
         exit_like(127 if isinstance(error, FileNotFoundError) else 126)  # As a shell does.
-    collector.start()
-    # At once, in case the command is brief, and then often, so that a crash of NVML loses little.
-    outcome = running.wait(each_second=helper.peaks)
-    seconds = time.monotonic() - started
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Now that the command has its own.
+    observer.command_started()
+    outcome = running.wait(relay)
+    _tell_daemon(running.pid, outcome)
 
-    peaks = helper.peaks(last=True)
-    collector.finish()
-    report = summary.as_json(peaks, collector, outcome, seconds, host)
-    text = summary.as_text(report)
+    report = observer.finish(running.pid, outcome)
+    text = as_text(report) if report else "gpumemd: there is no report, as watching the command failed"
     try:
-        if json_file:
+        if json_file and report:
             json_file.write_text(json.dumps(report, indent=2) + "\n")
     except OSError as error:
         text += f"\ngpumemd: cannot write {json_file}: {error.strerror}"
     with contextlib.suppress(OSError):
         click.echo(text, err=True)
-    helper.stop()
+    relay.close()
+    observer.join()
     exit_like(outcome.status)
+
+
+def _tell_daemon(pid: int, outcome: Outcome) -> None:
+    """Kernels before 6.15 tell an exit status to the parent alone."""
+    with contextlib.suppress(OSError):
+        if connection := sockets.connect_to_daemon():
+            with connection:
+                message = {"child_ended": {"pid": pid, "status": outcome.shell_status}}
+                connection.send(json.dumps(message).encode() + b"\n")

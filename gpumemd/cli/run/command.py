@@ -1,4 +1,4 @@
-"""Starts the command, and passes signals and its exit status through."""
+"""Starts the command, waits for it, and ends as it did."""
 
 import contextlib
 import ctypes
@@ -7,25 +7,14 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, NoReturn
 
+from gpumemd.cli.run.relay import CATCHABLE, Relay
+from gpumemd.sampling.children.process import spawned
 from gpumemd.units import KIB
 
 _PR_SET_CHILD_SUBREAPER = 36
-_SI_KERNEL = 0x80
-_PASSED_ON = {
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGALRM,
-    signal.SIGWINCH,
-    signal.SIGCONT,
-}
 
 
 class Outcome(NamedTuple):
@@ -33,6 +22,10 @@ class Outcome(NamedTuple):
 
     status: int
     largest_rss: int | None
+
+    @property
+    def shell_status(self) -> int:
+        return self.status if self.status >= 0 else 128 - self.status
 
 
 def environment_as_given() -> dict[str, str]:
@@ -42,13 +35,10 @@ def environment_as_given() -> dict[str, str]:
         return {name: value for name, _, value in entries if name}
 
 
-class Command:
-    """Make it before any thread, so that the signals stay blocked in all of them."""
-
+class RunningCommand:
     def __init__(self, argv: tuple[str, ...], environment: dict[str, str]) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans stay in our tree.
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
         ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
         spawn = partial(os.posix_spawnp, setsigmask=mask, setsigdef=ignored_by_python)
         try:
@@ -59,31 +49,31 @@ class Command:
             # A script with no #! line, which a shell runs itself.
             self.pid = spawn("/bin/sh", ("sh", "-c", 'exec "$0" "$@"', *argv), environment)
 
-    def wait(self, each_second: Callable[[], object]) -> Outcome:
-        each_second()
+    def wait(self, relay: Relay) -> Outcome:
+        is_stopped = False
         while True:
-            if not (received := signal.sigtimedwait({*_PASSED_ON, signal.SIGCHLD}, 1)):
-                each_second()
-                continue
-            if received.si_signo != signal.SIGCHLD:
-                if not _reached_the_command_too(received):
-                    with contextlib.suppress(OSError):
-                        os.kill(self.pid, received.si_signo)
-                continue
-            while (ended := os.wait4(-1, os.WNOHANG))[0]:
-                pid, status, usage = ended
-                if pid == self.pid:
-                    # The mark starts at our own size, so only a higher one is the command's.
-                    is_its_own = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-                    return Outcome(
-                        os.waitstatus_to_exitcode(status), usage.ru_maxrss * KIB if is_its_own else None
-                    )
+            changed, status, usage = os.wait4(self.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            if not changed:
+                self._reap_orphans()
+                relay.relay(self.pid, is_stopped)
+            elif os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
+                is_stopped = os.WIFSTOPPED(status)
+            else:
+                # The mark starts at our own size, so only a higher one is the command's.
+                is_its_own = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+                return Outcome(
+                    os.waitstatus_to_exitcode(status), usage.ru_maxrss * KIB if is_its_own else None
+                )
 
-
-def _reached_the_command_too(received: signal.struct_siginfo) -> bool:
-    """The terminal signals the whole group, except that a hangup goes to the session's leader alone."""
-    is_leaders_hangup = received.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid()
-    return received.si_code == _SI_KERNEL and not is_leaders_hangup
+    def _reap_orphans(self) -> None:
+        """A sampler's status is for its supervisor to read."""
+        while (
+            ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        ) and ended.si_pid != self.pid:
+            if ended.si_pid in spawned:
+                return
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(ended.si_pid, 0)
 
 
 def exit_like(status: int) -> NoReturn:

@@ -1,5 +1,6 @@
-"""Shared memory in which a sampler says what it is doing, so that a hang or crash has an address."""
+"""Shared memory in which a sampler records which GPU it is reading, so the parent knows which one hung."""
 
+import ctypes
 import mmap
 import os
 import time
@@ -8,13 +9,18 @@ _SIZE = 16
 _NO_GPU = -1
 
 
-class Pulse:
-    def __init__(self, descriptor: int) -> None:
+class Heartbeat:
+    """With no descriptor, nobody listens."""
+
+    def __init__(self, descriptor: int = -1) -> None:
         self._cells = memoryview(mmap.mmap(descriptor, _SIZE)).cast("d")
 
     @staticmethod
     def allocate() -> int:
-        descriptor = os.memfd_create("gpumemd-pulse")
+        # Not all builds of Python have `os.memfd_create`, and a container may have nowhere to put a file.
+        descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"gpumemd-heartbeat", 1)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         os.ftruncate(descriptor, _SIZE)
         return descriptor
 

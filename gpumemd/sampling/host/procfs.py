@@ -1,35 +1,77 @@
-"""Reads /proc. A process that has ended, or that is hidden from us, reads as None."""
+"""Reads /proc. A process that has ended, or that is hidden from us, reads as None.
 
+psutil is no help here: it has one /proc root for the whole program, takes several times as long for a
+process's stat, and lacks its flags, faults and exit code.
+"""
+
+import errno
+import functools
 import os
 import re
 import time
 from typing import NamedTuple
 
+from gpumemd.sampling.host.records import PidMatch, SharedMemory
+from gpumemd.units import KIB
+
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # Fixed in the kernel.
-_FIRST_DRIVER_WITH_LOCAL_PIDS = 560
-_MOST_BYTES = 65536
+_MOST_BYTES = 128 * KIB
+_OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40  # The kernel's PF_ flags.
 
-_PYTHON = re.compile(r"(python|pypy)[\d.]*[dmtu]*")
-_PYTHON_OPTION = re.compile(r"-[^cmWX-]*(?:([cmWX])(.*))?", re.DOTALL)
+_FIRST_TRANSLATING_DRIVER = (535, 113, 1)
+_FIRST_OPEN_BY_DEFAULT = (560,)
 
 
 class Stat(NamedTuple):
+    """`exit_code` and `stack_start` are 0 for a reader without the right to trace the process."""
+
     command: str
     zombie: bool
+    exiting: bool
+    forked: bool  # It still runs its parent's program.
     parent: int
+    group: int
+    minor_faults: int
     start_ticks: int
     rss_bytes: int
+    stack_start: int
+    exit_code: int
 
     @property
     def age_seconds(self) -> float:
         return time.clock_gettime(time.CLOCK_BOOTTIME) - self.start_ticks / _TICKS_PER_SECOND
 
 
-class SharedMemory(NamedTuple):
-    pss_bytes: int
-    uss_bytes: int
+class Resident(NamedTuple):
+    """The three kinds of resident bytes."""
+
+    anonymous: int
+    file: int
+    shared: int
+
+
+def read_text(path: str) -> str | None:
+    """Raises only for a shortage of our own, which says nothing about the file."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, _MOST_BYTES).decode(errors="replace")
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno in _OUR_SHORTAGES:
+            raise
+        return None
+
+
+def number_after(label: str, text: str | None) -> int | None:
+    """The number on the line that starts with `label`."""
+    _, found, rest = f"\n{text}".partition(f"\n{label}")
+    word = rest[:40].split(None, 1)[0] if found and rest.strip() else ""
+    return int(word) if word.isdecimal() else None
 
 
 class ProcFs:
@@ -39,15 +81,8 @@ class ProcFs:
     def path(self, pid: int | str, name: str) -> str:
         return f"{self.root}/{pid}/{name}"
 
-    def _read(self, pid: int, name: str) -> str | None:
-        try:
-            descriptor = os.open(self.path(pid, name), os.O_RDONLY)
-            try:
-                return os.read(descriptor, _MOST_BYTES).decode(errors="replace")
-            finally:
-                os.close(descriptor)
-        except OSError:
-            return None
+    def _read(self, pid: int | str, name: str) -> str | None:
+        return read_text(self.path(pid, name))
 
     def pids(self) -> set[int]:
         return {int(name) for name in os.listdir(self.root) if name.isdigit()}
@@ -57,63 +92,84 @@ class ProcFs:
         return parse_stat(text) if text else None
 
     def uid(self, pid: int) -> int | None:
-        match = re.search(r"\nUid:\s+(\d+)", self._read(pid, "status") or "")
-        return int(match[1]) if match else None
+        return number_after("Uid:", self._read(pid, "status"))
+
+    def resident(self, pid: int) -> Resident | None:
+        status = self._read(pid, "status")
+        anonymous, file, shared = (number_after(f"Rss{kind}:", status) for kind in ("Anon", "File", "Shmem"))
+        return (
+            None if anonymous is None else Resident(anonymous * KIB, (file or 0) * KIB, (shared or 0) * KIB)
+        )
 
     def cgroups(self, pid: int) -> str:
         return self._read(pid, "cgroup") or ""
 
-    def script(self, pid: int) -> str | None:
-        """What a Python interpreter runs. This blocks for good if the process is stuck in the kernel."""
-        return parse_script((self._read(pid, "cmdline") or "").split("\0"))
+    def may_trace(self, pid: int) -> bool:
+        return self._pid_namespace(pid) is not None
+
+    def command_line(self, pid: int) -> list[str]:
+        """This blocks for good if the process is stuck in the kernel."""
+        return (self._read(pid, "cmdline") or "").split("\0")
+
+    def environment(self, pid: int) -> dict[str, str]:
+        """Empty for another user's process. It can block as `command_line` does."""
+        entries = (entry.partition("=") for entry in (self._read(pid, "environ") or "").split("\0"))
+        return {name: value for name, _, value in entries}
 
     def shared_memory(self, pid: int) -> SharedMemory | None:
-        """PSS and USS. This stalls the process's own `mmap` calls, and can block as `script` does."""
+        """PSS and USS. This stalls the process's own `mmap` calls, and can block as `command_line` does."""
         kib = dict(re.findall(r"^(\w+):\s+(\d+) kB", self._read(pid, "smaps_rollup") or "", re.MULTILINE))
         if "Pss" not in kib:
             return None
         private = sum(int(size) for name, size in kib.items() if name.startswith("Private_"))
-        return SharedMemory(int(kib["Pss"]) * 1024, private * 1024)
+        return SharedMemory(int(kib["Pss"]) * KIB, private * KIB)
 
-    def in_container(self) -> bool:
-        """Whether we have a PID namespace of our own."""
+    def machine_shared_bytes(self) -> int:
+        return (number_after("Shmem:", self._read(".", "meminfo")) or 0) * KIB
+
+    def machine_oom_kills(self) -> int | None:
+        return number_after("oom_kill ", self._read(".", "vmstat"))
+
+    @functools.cached_property
+    def boot_id(self) -> str:
+        return (self._read("sys", "kernel/random/boot_id") or "")[:8]
+
+    def _pid_namespace(self, pid: int | str) -> str | None:
         try:
-            return os.readlink(self.path("self", "ns/pid")) != _HOST_PID_NAMESPACE
+            return os.readlink(self.path(pid, "ns/pid"))
         except OSError:
-            return False
+            return None
 
-    def driver_uses_other_pids(self, driver_version: str | None) -> bool:
-        """Whether NVML lists the host's PIDs while we see a container's, so that the two do not match."""
-        major = (driver_version or "").partition(".")[0]
-        return self.in_container() and not (major.isdigit() and int(major) >= _FIRST_DRIVER_WITH_LOCAL_PIDS)
+    def pid_match(self, driver_version: str | None) -> PidMatch:
+        if self._pid_namespace("self") in (None, _HOST_PID_NAMESPACE):
+            return "same"
+        module = self._read("driver", "nvidia/version")
+        return "translated" if translates_pids(driver_version, module) else "foreign"
+
+
+def translates_pids(driver_version: str | None, module: str | None) -> bool:
+    """Only the open kernel module gives a reader in a PID namespace that namespace's PIDs."""
+    version = tuple(map(int, re.findall(r"\d+", driver_version or "")))
+    if module is None:
+        return version >= _FIRST_OPEN_BY_DEFAULT
+    return "Open Kernel Module" in module and version >= _FIRST_TRANSLATING_DRIVER
 
 
 def parse_stat(text: str) -> Stat:
     head, _, tail = text.rpartition(") ")  # The command may itself hold ") ".
-    fields = tail.split(" ", 22)
-    # A main thread that has ended shows as a zombie while the other threads work on.
-    zombie = fields[0] in "ZX" and int(fields[17]) <= 1
-    return Stat(head.partition("(")[2], zombie, int(fields[1]), int(fields[19]), int(fields[21]) * PAGE_BYTES)
-
-
-def parse_script(argv: list[str]) -> str | None:
-    """The script's base name or the `-m` module. No other argument may get out: they hold secrets."""
-    if not _PYTHON.fullmatch(os.path.basename(argv[0])):
-        return None
-    arguments = iter(argv[1:])
-    for argument in arguments:
-        if argument == "-":
-            return None
-        if argument == "--check-hash-based-pycs":
-            next(arguments, None)
-        elif option := _PYTHON_OPTION.fullmatch(argument):
-            letter, value = option.groups()
-            if letter and not value:
-                value = next(arguments, None)
-            if letter == "c":
-                return None
-            if letter == "m":
-                return value or None
-        elif not argument.startswith("--"):
-            return os.path.basename(argument.rstrip("/")) or None
-    return None
+    fields = tail.split()
+    flags, is_last_thread = int(fields[6]), int(fields[17]) <= 1
+    return Stat(
+        command=head.partition("(")[2],
+        # A main thread that has ended shows as a zombie while the other threads work on.
+        zombie=fields[0] in "ZX" and is_last_thread,
+        exiting=bool(flags & _EXITING),
+        forked=bool(flags & _FORKED_WITHOUT_EXEC),
+        parent=int(fields[1]),
+        group=int(fields[2]),
+        minor_faults=int(fields[7]),
+        start_ticks=int(fields[19]),
+        rss_bytes=int(fields[21]) * PAGE_BYTES,
+        stack_start=int(fields[25]) if len(fields) > 25 else 0,
+        exit_code=int(fields[49]) if len(fields) > 49 else 0,
+    )

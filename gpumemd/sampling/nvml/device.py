@@ -1,5 +1,6 @@
 """One GPU's handle, and what it tells of memory and processes."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Collection
@@ -27,6 +28,7 @@ class _MigHandle(NamedTuple):
     uuid: str
     handle: Any
     memory: MemoryCall | None
+    profile: str | None
 
 
 class Device:
@@ -151,13 +153,18 @@ class Device:
             partition = optional(api.nvmlDeviceGetGpuInstanceId, handle)
             is_first = partition is None or partition not in partitions
             memory = self._memory_call(handle) if is_first else None
-            self._instances.append(_MigHandle(uuid, handle, memory))
+            # An instance's name is its GPU's and its profile's: "NVIDIA H100 80GB HBM3 MIG 1g.10gb".
+            profile = re.search(r"\bMIG (\S+)", optional(api.nvmlDeviceGetName, handle) or "")
+            self._instances.append(_MigHandle(uuid, handle, memory, profile[1] if profile else None))
             partitions.add(partition)
 
     def mig(self) -> list[MigReading]:
         return [
             MigReading(
-                uuid, optional(memory.read) if memory else None, list(self._processes_of(handle) or ())
+                uuid,
+                optional(memory.read) if memory else None,
+                list(self._processes_of(handle) or ()),
+                profile,
             )
-            for uuid, handle, memory in self._instances
+            for uuid, handle, memory, profile in self._instances
         ]

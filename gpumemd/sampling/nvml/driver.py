@@ -1,15 +1,14 @@
 """The way into NVML: starting it, and telling a value that is missing from a GPU that is."""
 
 import contextlib
-import os
 import resource
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import pynvml
 
+from gpumemd.sampling.nvml.bindings import Bindings
 from gpumemd.sampling.readings import DriverFailed
-from gpumemd.simulator import SIMULATOR_VARIABLE
 
 T = TypeVar("T")
 
@@ -64,17 +63,18 @@ def has_function(api: Any, name: str) -> bool:
     return if_offered(api._nvmlGetFunctionPointer, name) is not None
 
 
+def is_forbidden(error: Exception) -> bool:
+    """NVML counts GPUs that a cgroup or a file's mode keeps from us, as Slurm does with other jobs' GPUs."""
+    return bool(getattr(error, "value", None) == pynvml.NVML_ERROR_NO_PERMISSION)
+
+
 class Driver:
     """A started NVML. `api` is pynvml, or the simulator that stands in for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, api: Any) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, _MOST_OPEN_FILES), hard))
-        self.api: Any = pynvml
-        if directory := os.environ.get(SIMULATOR_VARIABLE):
-            from gpumemd.simulator.nvml import SimulatedNvml
-
-            self.api = SimulatedNvml(directory)
+        self.api: Any = Bindings(api)
         try:
             self.api.nvmlInit()
             self.gpu_count: int = self.api.nvmlDeviceGetCount()

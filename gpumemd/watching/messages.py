@@ -1,18 +1,35 @@
-"""What the library and its samplers tell each other. It loads no NVML, so a job may import it."""
+"""What the library asks its sampler, and the answers. It loads no NVML, so a job may import it."""
 
 from typing import Literal, NamedTuple
 
-HostMeasure = Literal["rss", "pss", "uss"]
+TreeMeasure = Literal["estimate", "rss", "pss", "uss"]
 
 
 class Watch(NamedTuple):
-    """Whose peaks to track: the process itself, its descendants, or both."""
+    """Track the peaks of the process itself, of its descendants, or of both."""
 
     pid: int
     itself: bool
     descendants: bool
     interval: float
-    host: HostMeasure | None
+    host: TreeMeasure | None
+
+
+class AskPeaks(NamedTuple):
+    """Only the `last` waits for a fresh PSS or USS, since reading those stalls the job."""
+
+    last: bool
+
+
+class AskUsage(NamedTuple):
+    pid: int
+
+
+class Leave(NamedTuple):
+    """It is the one request that has no answer."""
+
+
+Request = Watch | AskPeaks | AskUsage | Leave
 
 
 class GpuPeak(NamedTuple):
@@ -32,13 +49,14 @@ class ProcessPeak(NamedTuple):
 
 
 class Peaks(NamedTuple):
-    """The two totals are peaks of sums. `note` says why a GPU figure is missing."""
+    """The two totals are peaks of sums. `note` says why a figure is missing or may be short."""
 
     peak_gpu_bytes: int | None = None
     peak_host_bytes: int | None = None
     gpus: tuple[GpuPeak, ...] = ()
     processes: tuple[ProcessPeak, ...] = ()
     note: str | None = None
+    host_measure: TreeMeasure | None = None
 
 
 class GpuUsage(NamedTuple):

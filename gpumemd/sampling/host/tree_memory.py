@@ -1,0 +1,54 @@
+"""The host memory of a tree of processes with shared pages counted once, from no read that stalls them."""
+
+from collections.abc import Mapping
+
+from gpumemd.sampling.host.procfs import PAGE_BYTES, ProcFs, Resident, Stat
+
+_FEWEST_FAULTS = 32  # A child with fewer has no pages of its own, as between vfork and exec.
+
+
+def without_borrowers(stats: Mapping[int, Stat]) -> dict[int, Stat]:
+    """A child that runs in its parent's memory shows all of that as its own."""
+    return {
+        pid: stat
+        for pid, stat in stats.items()
+        if not (stat.forked and stat.minor_faults < _FEWEST_FAULTS and stat.parent in stats)
+    }
+
+
+class TreeEstimate:
+    def __init__(self, procfs: ProcFs) -> None:
+        self._procfs = procfs
+        self._inherited: dict[int, int] = {}  # By forked child: its parent's anonymous bytes at their lowest.
+        self._shared_elsewhere: int | None = None
+
+    def measure(self, stats: Mapping[int, Stat]) -> int:
+        if len(stats) == 1:
+            return next(iter(stats.values())).rss_bytes
+        sizes = {
+            pid: self._procfs.resident(pid) or Resident(stat.rss_bytes, 0, 0) for pid, stat in stats.items()
+        }
+        self._inherited = {
+            pid: min(sizes[stat.parent].anonymous, self._inherited.get(pid, sizes[pid].anonymous))
+            for pid, stat in stats.items()
+            if stat.forked and stat.parent in sizes
+        }
+        anonymous = sum(self._own_anonymous(pid, stats[pid], size) for pid, size in sizes.items())
+        libraries = max((size.file for size in sizes.values()), default=0)
+        return anonymous + libraries + self._shared([size.shared for size in sizes.values()])
+
+    def _own_anonymous(self, pid: int, stat: Stat, size: Resident) -> int:
+        """A forked child owns what it has written to since, and each first write is a fault."""
+        if pid not in self._inherited:
+            return size.anonymous
+        return min(max(stat.minor_faults * PAGE_BYTES, size.anonymous - self._inherited[pid]), size.anonymous)
+
+    def _shared(self, sizes: list[int]) -> int:
+        """Between the largest and the sum, as far as the machine's shared memory has grown."""
+        largest = max(sizes, default=0)
+        if self._shared_elsewhere is None or sum(sizes) > largest:
+            on_machine = self._procfs.machine_shared_bytes()
+            if self._shared_elsewhere is None:
+                self._shared_elsewhere = on_machine - largest
+            return max(largest, min(on_machine - self._shared_elsewhere, sum(sizes)))
+        return largest
