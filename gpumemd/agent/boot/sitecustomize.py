@@ -65,8 +65,7 @@ class _GpuUseWatcher:
             if name in _GPU_MODULES or name.startswith(_JAX_PLUGIN):
                 self._start_outside_import_lock()
             elif name == "ctypes" and not self._watches_ctypes and "gpumemd.agent" not in sys.modules:
-                self._watches_ctypes = True
-                sys.addaudithook(self._audit)
+                self._watch_ctypes()
             elif (
                 not self._waits_for_pytorch and "torch.cuda" in sys.modules and not _is_loading("torch.cuda")
             ):
@@ -83,11 +82,16 @@ class _GpuUseWatcher:
         finally:
             sys.modules["_imp"].acquire_lock()
 
-    def _audit(self, event: str, arguments: "tuple[object, ...]") -> None:
-        if event == "ctypes.dlsym":
-            symbol = str(arguments[1])
-            if symbol.startswith("cuda") or (symbol.startswith("cu") and symbol[2:3].isupper()):
-                self.start_agent()
+    def _watch_ctypes(self) -> None:
+        # This runs at every audited call, even `id()`. A bound method would cost several times as much.
+        def audit(event: str, arguments: "tuple[object, ...]") -> None:
+            if event == "ctypes.dlsym":
+                symbol = str(arguments[1])
+                if symbol.startswith("cuda") or (symbol.startswith("cu") and symbol[2:3].isupper()):
+                    self.start_agent()
+
+        self._watches_ctypes = True
+        sys.addaudithook(audit)
 
     def at_exit(self) -> None:
         """A library that the agent does not know can still end the job for want of GPU memory."""
