@@ -25,6 +25,7 @@ KINDS = {
     "oom fatal": KindWording("fatal OOM", outcome="the process ended of it"),
     "oom caught": KindWording("caught OOM", "caught it", False, "the process caught it and went on"),
     "suspected_oom": KindWording("inferred OOM", "ended", False),
+    "host_oom": KindWording("host OOM", "killed"),
     "xid": KindWording("Xid error"),
     "gpu_lost": KindWording("GPU lost"),
 }
