@@ -96,10 +96,8 @@ def account(incident: Incident, daemon_url: str, width: int) -> Iterator[StyledL
 
 def _holder_cells(incident: Incident, holder: Holder) -> list[StyledLine]:
     role = []
-    if holder.name == incident.name and holder.pid == incident.pid and (holder.name or holder.pid):
+    if holder.role == "victim":
         role = styled(_kind(incident).victim, f"bold {_colour(incident)}")
-    elif holder.pid and holder.pid == incident.culprit_pid:
-        role = styled("culprit", "bold yellow")
     elif holder.role:
         role = styled(ROLES[holder.role], "bold yellow" if holder.role == "culprit" else "dim")
     live, reserved = holder.pool_used_bytes, holder.pool_reserved_bytes

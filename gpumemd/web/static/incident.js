@@ -83,9 +83,7 @@ function timelines(incident) {
   ];
 }
 
-function roleChip(incident, holder) {
-  const isCulprit = holder.pid && holder.pid === incident.culprit_pid;
-  const role = isSubject(incident, holder) ? "victim" : isCulprit ? "culprit" : holder.role;
+function roleChip(incident, { role }) {
   if (role === "victim") return el("span", { class: `chip ${lookOf(incident)}` }, wordingOf(incident).victim);
   return role && el("span", { class: role === "culprit" ? "chip warn" : "chip" }, ROLES[role]);
 }
