@@ -90,7 +90,7 @@ def caught_failure():
     )  # fmt: skip
     holders = (
         model.Holder(pid=7, owner=owner, role="victim"),
-        model.Holder(pid=8, owner=owner, role="same_job"),
+        model.Holder(pid=8, rank=1, owner=owner, role="same_job"),
     )
     incident = model.Incident(
         id="0badf00d", kind="oom", fatal=False, time=1, last_time=2, count=5, gpu=0, mig_uuid="MIG-1", pid=7,

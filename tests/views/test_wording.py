@@ -54,7 +54,9 @@ def test_a_caught_failure_does_not_read_like_a_crash():
         assert all(part in text_of(lines) for part in ("caught OOM", "leak", CAUGHT.advice))
         assert text_of(lines, "red") == ""
     assert re.search(
-        r"MIG +MIG-1\nOutcome +the process caught it.*caught it +7.*same job +8", text_of(lines), re.S
+        r"MIG +MIG-1\nOutcome +the process caught it.*caught it +7.*same job +8 +- rank 1",
+        text_of(lines),
+        re.S,
     )
     crash = list(account(replace(CAUGHT, fatal=True), "", 200))
     assert text_of(crash, "red").split() == ["fatal", "OOM", "failed"]

@@ -100,12 +100,13 @@ def _holder_cells(incident: Incident, holder: Holder) -> list[StyledLine]:
         role = styled(_kind(incident).victim, f"bold {_colour(incident)}")
     elif holder.role:
         role = styled(ROLES[holder.role], "bold yellow" if holder.role == "culprit" else "dim")
+    rank = "" if holder.rank is None else f" rank {holder.rank}"
     live, reserved = holder.pool_used_bytes, holder.pool_reserved_bytes
     cached = None if live is None or reserved is None else reserved - live
     return [
         role,
         styled(or_dash(holder.pid)),
-        styled(holder.name or ("-" if holder.pid else "unattributed")),
+        styled(holder.name or ("-" if holder.pid else "unattributed")) + styled(rank, "dim"),
         styled(owner_or_dash(holder.owner)),
         *(styled(size_or_dash(size)) for size in (holder.memory_bytes, holder.growth_bytes, live, cached)),
     ]

@@ -103,6 +103,7 @@ function holderRow(incident, holder) {
       "td",
       { class: "text", "data-more": dotted(holder.pid, ownerAndUser(holder.owner)) },
       el("bdi", {}, holder.name ?? (holder.pid ? UNKNOWN : "unattributed")),
+      holder.rank !== undefined && el("small", { class: "muted" }, ` rank ${holder.rank}`),
       " ",
       roleChip(incident, holder),
     ),
