@@ -92,9 +92,14 @@ class GpuMemory:
     peak_bytes: int | None = None
 
 
+XidKind = Literal["job", "hardware", "unknown"]
+
+
 @dataclass(frozen=True, slots=True)
 class LastXid:
     code: int
+    kind: XidKind
+    meaning: str
     time: float
 
 
@@ -215,10 +220,14 @@ class Workload:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WorkloadTotal:
-    """One owner's processes on all GPUs, and its jobs on the host. The peak is the peak of the sum."""
+    """One owner's processes on all GPUs, and its jobs on the host. The peak is the peak of the sum.
+
+    `idle_seconds` is for how long none of its processes has run a kernel.
+    """
 
     owner: Owner
     gpu_memory_peak_bytes: int | None = None
+    idle_seconds: int | None = None
     host_memory_bytes: int | None = None
     host_limit_bytes: int | None = None
 
@@ -364,6 +373,7 @@ class Incident:
     verdict: str
     advice: str | None = None
     xid: int | None = None
+    xid_kind: XidKind | None = None
     requested_bytes: int | None = None
     capacity_bytes: int | None = None
     used_bytes: int | None = None

@@ -54,7 +54,7 @@ class Engine:
         self.recorder = Recorder(self.node, self.registry, self.history, self._handle)
         self._departures = Departures()
         self._inheritance = Inheritance(self.jobs)
-        self._records = Records()
+        self.records = Records()
         self._started_at = now.unix
 
     def _handle(self, event: events.Event) -> None:
@@ -178,14 +178,14 @@ class Engine:
         if job:
             job.note_incident(incident)
         job_id = job.tally.id if job else incident.job_id
-        self._records.incidents.append(replace(incident, job_id=job_id, simulated=self.options.simulated))
-        return self._records.incidents[-1]
+        self.records.incidents.append(replace(incident, job_id=job_id, simulated=self.options.simulated))
+        return self.records.incidents[-1]
 
     def _close_what_ended(self, final: bool) -> None:
         now, simulated = self.now, self.options.simulated
         for process, when in self._departures.take_settled(now.monotonic, final):
             status = process.host.status if process.host else None
-            self._records.exits.append(
+            self.records.exits.append(
                 exit_record(current_tally(process), now.unix_at(when), status, simulated)
             )
             self.jobs.finish_process(process, status, now.unix_at(when))
@@ -194,12 +194,12 @@ class Engine:
         if self.node.sampled_at or self.node.problem:
             has_seen_all = self.node.nvml_up and all(gpu.reading for gpu in self.node.gpus)
             processes, unclaimed, last_seen = self._inheritance.take_ended(has_seen_all)
-            self._records.exits += [exit_record(tally, last_seen, None, simulated) for tally in processes]
+            self.records.exits += [exit_record(tally, last_seen, None, simulated) for tally in processes]
             ended += unclaimed
-        self._records.jobs += [job_record(tally, simulated) for tally in ended]
+        self.records.jobs += [job_record(tally, simulated) for tally in ended]
 
     def take_records(self) -> Records:
-        records, self._records = self._records, Records()
+        records, self.records = self.records, Records()
         return records
 
     def running_jobs(self) -> Iterator[Job]:
@@ -215,8 +215,10 @@ class Engine:
             processes=[*processes, *self._inheritance.processes.values()],
             jobs=[*(job.tally for job in self.jobs.running.values()), *self.jobs.waiting.values()],
             last_ooms=list(self.last_ooms),
+            last_xids={gpu.uuid: gpu.last_xids for gpu in self.node.gpus if gpu.uuid},
         )
 
     def restore(self, checkpoint: Checkpoint, found: Found) -> None:
         self._inheritance.accept(checkpoint, found, self.now.unix)
         self.last_ooms.note(checkpoint.last_ooms)
+        self.node.earlier_xids = checkpoint.last_xids

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import replace
 
-from gpumemd.accounting import advice
+from gpumemd.accounting import advice, xids
 from gpumemd.accounting.clock import Now
 from gpumemd.accounting.node import Node
 from gpumemd.accounting.occurrence import Occurrence
@@ -40,11 +40,11 @@ def bare_incident(occurrence: Occurrence, mig_uuid: str | None, now: Now) -> Inc
     """What happened, with no figures of the GPU."""
     victim, where = occurrence.victim, _where(occurrence, mig_uuid)
     requested = occurrence.report.requested_bytes if occurrence.report else None
-    if not victim:
-        said = (
-            f"reported Xid {occurrence.xid}" if occurrence.xid else f"stopped answering ({occurrence.reason})"
-        )
-        happened = f"{where} {said}"
+    xid = xids.meaning_of(occurrence.xid) if occurrence.xid else None
+    if xid:
+        happened = f"{where} reported Xid {occurrence.xid}: {xid.text}"
+    elif not victim:
+        happened = f"{where} stopped answering ({occurrence.reason})"
     elif occurrence.kind == "suspected_oom":
         happened = f"{who(victim)} ended while {where} was nearly full, and may have run out of memory"
     elif requested is None:
@@ -64,7 +64,9 @@ def bare_incident(occurrence: Occurrence, mig_uuid: str | None, now: Now) -> Inc
         name=victim.name if victim else None,
         owner=victim.owner if victim else None,
         verdict=f"{happened}.",
+        advice=xids.ADVICE.get(xid.kind) if xid else None,
         xid=occurrence.xid,
+        xid_kind=xid.kind if xid else None,
         requested_bytes=requested,
     )
 

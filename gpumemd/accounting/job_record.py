@@ -75,6 +75,7 @@ def _names(gpus: Sequence[JobGpu]) -> str:
 
 def _gpu_sentence(gpus: Sequence[JobGpu], tally: JobTally) -> str | None:
     held = [gpu for gpu in gpus if gpu.needed_bytes]
+    held = [gpu for gpu in held if gpu.used is not False] or held
     clauses = []
     if held:
         largest = max(held, key=lambda gpu: gpu.needed_bytes or 0)

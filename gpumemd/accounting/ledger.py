@@ -9,6 +9,7 @@ from gpumemd.accounting.joining import outside_pools, place
 from gpumemd.accounting.node import FOREIGN_PIDS, NO_LIST
 from gpumemd.accounting.tracked import PoolSum, TrackedGpu, TrackedHolding, TrackedProcess
 from gpumemd.accounting.workloads import WorkloadOnGpu, utilization_of
+from gpumemd.accounting.xids import meaning_of
 from gpumemd.model import Owner
 from gpumemd.sampling.readings import remainder, total
 
@@ -74,7 +75,7 @@ class Ledger:
             ),
             oom_events=gpu.oom_events,
             xid_events=gpu.xid_events,
-            last_xids=tuple(model.LastXid(code, time) for code, time in gpu.last_xids.items()),
+            last_xids=tuple(model.LastXid(code, *meaning_of(code), time) for code, time in gpu.last_xids.items()),
             allocated_to=gpu.allocated_to,
             simulated=self._simulated,
         )
@@ -205,12 +206,16 @@ class Ledger:
                 on_host.setdefault(job.tally.owner.workload(), []).append(
                     (job.host.memory_bytes, job.host.limit_bytes)
                 )
+        idle: dict[Owner, list[float | None]] = {}
+        for process in self._node.processes.values():
+            idle.setdefault(process.workload, []).append(process.idle_seconds)
         on_gpus = self._engine.workloads.over_all_gpus
         for owner in {**on_gpus, **on_host}:
-            jobs = on_host.get(owner)
+            jobs, clocks = on_host.get(owner), idle.get(owner, [None])
             yield model.WorkloadTotal(
                 owner=owner,
                 gpu_memory_peak_bytes=on_gpus[owner].peak(self._now) if owner in on_gpus else None,
+                idle_seconds=None if None in clocks else int(min(each or 0 for each in clocks)),
                 host_memory_bytes=total(size for size, _ in jobs) if jobs else None,
                 host_limit_bytes=total(limit for _, limit in jobs) if jobs else None,
             )

@@ -37,6 +37,7 @@ class Node:
         self.sampled_at: float | None = None
         self.last_look = 0.0
         self.gap_microseconds = WindowPeak(options.peak_window)
+        self.earlier_xids: dict[str, dict[int, float]] = {}  # By UUID, from before a restart.
         self._by_uuid: dict[str, TrackedGpu] = {}
         self._by_index: dict[int, TrackedGpu] = {}
         self._notices: set[str] = set()
@@ -133,6 +134,7 @@ class Node:
             opened.pci_bus_id,
         )
         self._by_uuid[uuid_key(opened.uuid)] = self._by_index[opened.gpu] = gpu
+        gpu.last_xids = self.earlier_xids.pop(opened.uuid, gpu.last_xids)
         self.gpus.sort(key=lambda gpu: gpu.index)
         if gpu.last_look and not gpu.problem:  # Nobody watched while its sampler was being replaced.
             self.gap_microseconds.touch(now, round((now - gpu.last_look) * 1e6))

@@ -83,3 +83,4 @@ class Checkpoint:
     processes: list[ProcessTally]
     jobs: list[JobTally]
     last_ooms: list[LastOom]
+    last_xids: dict[str, dict[int, float]]

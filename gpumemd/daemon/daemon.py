@@ -120,8 +120,9 @@ class Daemon:
         return history.series(wanted, now.monotonic, seconds, now)
 
     def _publish(self) -> None:
-        records = self._engine.take_records()
+        records = self._engine.records
         self.store.save(records.incidents, records.exits)
+        self._engine.take_records()  # Only now, so that a failure above loses none.
         if self._mapping:
             self._mapping.refresh()
         with contextlib.suppress(OSError):  # Out of descriptors, which the refresh before has told.

@@ -123,12 +123,18 @@ class SimulatedNode:
         return log.read_text().split() if log.exists() else []
 
     def start_process(
-        self, *argv: str, uid: int = 0, cgroup: str = "/", rss: int = GIB, pid: int | None = None
+        self,
+        *argv: str,
+        uid: int = 0,
+        cgroup: str = "/",
+        rss: int = GIB,
+        pid: int | None = None,
+        parent: int = 1,
     ) -> int:
         """Make up a process in /proc. It is on no GPU until one holds it."""
         pid = pid or next(self._pids)
         started = int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
-        numbers = [1, *[0] * 15, 1, 0, started, 0, rss // PAGE_BYTES, 0]
+        numbers = [parent, *[0] * 15, 1, 0, started, 0, rss // PAGE_BYTES, 0]
         files = {
             "status": f"Name:\tsimulated\nUid:\t{uid}\t{uid}\t{uid}\t{uid}\n",
             "cgroup": f"0::{cgroup}\n",

@@ -9,7 +9,6 @@ _LONGEST_LINK = 255  # The kubelet cuts a longer name, and with it the end of th
 _WHOLE_LINK = re.compile(r"([^_]+)_([^_]+)_(.+)-([0-9a-f]{64})\.log")
 _CUT_LINK = re.compile(r"([^_]+)_([^_]+)_(.+)-([0-9a-f]{4,63})\.log")
 _LINK_TARGET = re.compile(r"([^_/]+)_([^_/]+)_([0-9a-f-]{32,36})/([^/]+)/[^/]+$")
-_POD_UID = re.compile(r"pod([0-9a-f_-]{32,36})")
 _RELIST_SECONDS = 0.5
 
 
@@ -37,7 +36,7 @@ class PodDirectory:
             return found
         if starts := [start for start in self._by_start_of_id if container_id.startswith(start)]:
             return self._by_start_of_id[max(starts, key=len)]
-        uid = _POD_UID.search(cgroup.partition(container_id)[0])
+        uid = re.search(rf"pod([0-9a-f_-]{{32,36}})[^/]*[/:][^/]*{container_id}", cgroup)
         return self._by_pod_uid.get(uid[1].replace("_", "-")) if uid else None
 
     def _list(self) -> None:
