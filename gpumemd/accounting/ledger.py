@@ -75,7 +75,9 @@ class Ledger:
             ),
             oom_events=gpu.oom_events,
             xid_events=gpu.xid_events,
-            last_xids=tuple(model.LastXid(code, *meaning_of(code), time) for code, time in gpu.last_xids.items()),
+            last_xids=tuple(
+                model.LastXid(code, *meaning_of(code), time) for code, time in gpu.last_xids.items()
+            ),
             allocated_to=gpu.allocated_to,
             simulated=self._simulated,
         )
