@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from gpumemd.model import Exit, Holder, Incident, Owner, PeakOnGpu
+from gpumemd.model import Exit, Holder, Incident, Job, Owner, PeakOnGpu
 from gpumemd.protocol import uuid_key
 
 
@@ -33,12 +33,16 @@ def affected(incident: Incident) -> tuple[Holder, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """What is None or empty does not narrow it. Any one of `uuids` will do, and a container ID's start."""
+    """What is None or empty does not narrow it. Any one of `uuids` will do, and a container ID's start.
+
+    `job` is a job record's ID, a Slurm job's number or a pod's name.
+    """
 
     gpu: int | None = None
     uuids: frozenset[str] = frozenset()
     pid: int | None = None
     owner: Owner = field(default_factory=Owner)
+    job: str | None = None
     since: float | None = None
     until: float | None = None
     limit: int = 1000
@@ -72,3 +76,13 @@ class Selection:
 
     def wants_exit(self, ended: Exit) -> bool:
         return self.covers(ended.ended_at) and self.matches(places_of(ended), ended.pid, ended.owner)
+
+    def wants_job(self, job: Job) -> bool:
+        """Any part of its life may fall between `since` and `until`."""
+        return (
+            self.job in (None, job.id, job.owner.slurm_job, job.owner.pod)
+            and self.pid in (None, *(each.pid for each in job.processes))
+            and self.matches(job.gpus, self.pid, job.owner)
+            and (self.since is None or job.ended_at is None or job.ended_at >= self.since)
+            and (self.until is None or job.started_at <= self.until)
+        )

@@ -17,11 +17,12 @@ from gpumemd.daemon.admission import Admission
 from gpumemd.daemon.core import Core
 from gpumemd.daemon.job_mapping import JobMapping
 from gpumemd.daemon.settings import Settings
+from gpumemd.daemon.storage.saver import Saver
 from gpumemd.daemon.storage.store import Store
 from gpumemd.daemon.supervisor import CALL_PATIENCE
 from gpumemd.daemon.trim import Trimmer
 from gpumemd.errors import Refusal
-from gpumemd.model import Host, Series, Snapshot, TrimResult
+from gpumemd.model import Host, Job, Series, Snapshot, TrimResult
 from gpumemd.reports import Report, SocketMessage, TrimRequest
 from gpumemd.sampling.host.table import ProcessTable
 from gpumemd.sampling.readings import Assignment
@@ -52,6 +53,7 @@ class Daemon:
         self._feeder = Feeder(options, table)
         self._feeder.listeners.append(_log)
         self._engine = self._feeder.engine
+        self._saver = Saver(self._engine, self.store)
         self._admission = Admission(self._feeder, settings.most_clients)
         self._core = Core(
             self._feeder, self._admission, assignment, settings.sampler_environment, self._publish
@@ -69,6 +71,10 @@ class Daemon:
     async def running(self, listener: socket.socket | None) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self.store.close)
+            if checkpoint := await self.store.open():
+                with self.watchdog.guard("taking up the last daemon's jobs"):
+                    self._feeder.restore(checkpoint)
+            stack.callback(self._saver.save, final=True)
             if listener:
                 stack.callback(_unlink, listener.getsockname())
             await stack.enter_async_context(self._core.running(listener))
@@ -119,10 +125,20 @@ class Daemon:
         )
         return history.series(wanted, now.monotonic, seconds, now)
 
+    async def jobs(self, selection: Selection, running: bool | None = None) -> list[Job]:
+        """The running ones first. A job that came back is in the store too, as it was when it last ended."""
+        current = {job.id: job for job in self._engine.running_jobs()}
+        wanted = [] if running is False else filter(selection.wants_job, current.values())
+        found = sorted(wanted, key=lambda job: -job.started_at)
+        if not running:
+            ended = await self.store.jobs(
+                dataclasses.replace(selection, limit=selection.limit + len(current))
+            )
+            found += (job for job in ended if job.id not in current)
+        return found[: selection.limit]
+
     def _publish(self) -> None:
-        records = self._engine.records
-        self.store.save(records.incidents, records.exits)
-        self._engine.take_records()  # Only now, so that a failure above loses none.
+        self._saver.save()
         if self._mapping:
             self._mapping.refresh()
         with contextlib.suppress(OSError):  # Out of descriptors, which the refresh before has told.

@@ -1,5 +1,6 @@
 """The JSON routes under /v1."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -10,7 +11,7 @@ from gpumemd.accounting.rows import ViewSnapshot, for_views
 from gpumemd.accounting.series import HISTORY_SECONDS
 from gpumemd.daemon.daemon import Daemon
 from gpumemd.errors import Refusal
-from gpumemd.model import Exit, Gpu, Host, Incident, PoolClient, Process, Series, TrimResult
+from gpumemd.model import Exit, Gpu, Host, Incident, Job, PoolClient, Process, Series, TrimResult
 from gpumemd.selection import Selection
 from gpumemd.web.filters import ByGpu, ByOwner, ByTime, only_supported_filters, with_whole_cards
 from gpumemd.web.responses import JSON, JsonWriter
@@ -157,6 +158,29 @@ async def exited(daemon: TheDaemon, json: TheWriter, selection: ByTime) -> Respo
     """The GPU processes that ended, with their peaks."""
     found = await daemon.store.exits(selection)
     return json.array(lambda: found)
+
+
+@router.get("/jobs", response_model=list[Job])
+async def jobs(
+    daemon: TheDaemon,
+    json: TheWriter,
+    selection: ByTime,
+    job: Annotated[
+        str | None, Query(description="A record's ID, a Slurm job's number or a pod's name.")
+    ] = None,
+    running: bool | None = None,
+) -> Response:
+    """What each job needed. The running ones come first."""
+    found = await daemon.jobs(replace(selection, job=job and job.strip().lower()), running)
+    return json.array(lambda: found)
+
+
+@router.get("/jobs/{job_id}", response_model=Job)
+async def job(daemon: TheDaemon, json: TheWriter, job_id: str) -> Response:
+    """One job, by its record's ID. For a Slurm job's number or a pod's name, the latest."""
+    if found := await daemon.jobs(Selection(job=job_id.strip().lower(), limit=1)):
+        return json.record(lambda: found[0])
+    raise Refusal(404, f"there is no job {job_id!r}")
 
 
 @router.get("/incidents", response_model=list[Incident])

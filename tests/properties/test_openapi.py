@@ -24,5 +24,6 @@ def test_the_api_keeps_to_its_openapi_document(serve, scratch):
     options += ["--phases", "coverage,fuzzing", "--suppress-health-check", "all"]
     result = subprocess.run([*command, *options], capture_output=True, text=True, cwd=scratch)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "Tested: 13" in result.stdout
+    operations = sum(map(len, daemon.get("/openapi.json")["paths"].values()))
+    assert f"Tested: {operations}" in result.stdout
     assert daemon.scrape().value("nvml_up") == 1

@@ -14,7 +14,7 @@ import pytest
 from gpumemd.daemon.storage import retention
 from gpumemd.daemon.storage.database import FILE_NAME, Database
 from gpumemd.daemon.storage.store import Store
-from gpumemd.model import Exit, Holder, Incident, Owner
+from gpumemd.model import Exit, Holder, Incident, Job, Owner
 from gpumemd.selection import Selection
 from harness import gpumemd, wait_for
 
@@ -107,6 +107,38 @@ def test_one_user_cannot_push_anothers_incidents_out(limit, value, tmp_path, mon
         kept = stored.incidents(Selection())
     assert 5 < len(kept) < 20
     assert (kept[0].time, kept[-1].owner.user) == (now, "quiet")
+
+
+def job_of(user, when):
+    nothing = {
+        "process_count": 0,
+        "processes": (),
+        "incidents": (),
+        "gpus": (),
+        "gpu_hours": 0,
+        "gib_hours": 0,
+    }
+    return Job(
+        id=os.urandom(6).hex(),
+        owner=Owner(user),
+        running=False,
+        started_at=when,
+        ended_at=when,
+        summary="",
+        **nothing,
+    )
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MOST_JOBS", 10), ("MOST_JOB_BYTES", 2500)])
+def test_one_user_cannot_push_anothers_jobs_out(limit, value, tmp_path, monkeypatch):
+    monkeypatch.setattr(retention, limit, value)
+    now = time.time()
+    with contextlib.closing(Database(tmp_path)) as stored:
+        stored.write([], [], [job_of("quiet", now - 1000)])
+        stored.write([], [], [job_of("noisy", now - age) for age in range(100)])
+        kept = stored.jobs(Selection())
+    assert 5 < len(kept) < 20
+    assert (kept[0].ended_at, kept[-1].owner.user) == (now, "quiet")
 
 
 def test_exits_are_limited_by_age_and_number(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Writes and finds incidents and exits in the SQLite file. Every call blocks."""
+"""Writes and finds records in the SQLite file. Every call blocks."""
 
 import contextlib
 import logging
@@ -14,9 +14,10 @@ from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from gpumemd.accounting.tallies import Checkpoint
 from gpumemd.daemon.storage import retention
 from gpumemd.daemon.storage.schema import migrate
-from gpumemd.model import Exit, Incident, Owner
+from gpumemd.model import Exit, Incident, Job, Owner
 from gpumemd.selection import Selection, affected, places_of, uuids_of
 
 log = logging.getLogger(__name__)
@@ -26,11 +27,16 @@ T = TypeVar("T")
 FILE_NAME = "gpumemd.sqlite3"
 
 _OWNER_COLUMNS = [field.name for field in fields(Owner)]
-_INCIDENT, _EXIT = TypeAdapter(Incident), TypeAdapter(Exit)
+_INCIDENT, _EXIT, _JOB = TypeAdapter(Incident), TypeAdapter(Exit), TypeAdapter(Job)
+_CHECKPOINT = TypeAdapter(Checkpoint)
 
 
 def summary(incident: Incident) -> Incident:
     return replace(incident, holders=None, timeline=None)
+
+
+def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
+    return _CHECKPOINT.dump_json(checkpoint, exclude_none=True)
 
 
 class Database:
@@ -52,17 +58,28 @@ class Database:
     def close(self) -> None:
         self._db.close()
 
-    def write(self, incidents: Collection[Incident], exits: Collection[Exit]) -> None:
+    def write(
+        self,
+        incidents: Collection[Incident],
+        exits: Collection[Exit],
+        jobs: Collection[Job] = (),
+        checkpoint: bytes | None = None,
+    ) -> None:
         """With nothing new it still moves the file's clock, so a disk that takes no writes is noticed."""
         now = time.monotonic()
         with self._db:
             self._add_each(self._add_incident, incidents)
             self._add_each(self._add_exit, exits)
+            self._add_each(self._add_job, jobs)
+            if checkpoint:
+                self._db.execute("REPLACE INTO checkpoint (rowid, record) VALUES (1, ?)", [checkpoint])
             retention.expire(self._db, now - self._expired_at)
             if incidents:
                 retention.limit_incidents(self._db)
             if exits:
                 retention.limit_exits(self._db)
+            if jobs:
+                retention.limit_jobs(self._db)
         self._expired_at = now
 
     def _add_each(self, add: Callable[[T], None], records: Iterable[T]) -> None:
@@ -75,8 +92,8 @@ class Database:
     def _add_incident(self, incident: Incident) -> None:
         self._insert(
             "incidents",
-            incident.pid,
             incident.owner,
+            pid=incident.pid,
             time=incident.time,
             gpus=_listed([incident.gpu]),
             uuids=_listed(uuids_of([incident])),
@@ -86,21 +103,36 @@ class Database:
         )
         self._db.execute("DELETE FROM affected WHERE incident = ?", [incident.id])
         for holder in affected(incident):
-            self._insert("affected", holder.pid, holder.owner, incident=incident.id)
+            self._insert("affected", holder.owner, pid=holder.pid, incident=incident.id)
 
     def _add_exit(self, ended: Exit) -> None:
         self._insert(
             "exits",
-            ended.pid,
             ended.owner,
+            pid=ended.pid,
             time=ended.ended_at,
             gpus=_listed(ended.gpus),
             uuids=_listed(uuids_of(places_of(ended))),
             record=_EXIT.dump_json(ended, exclude_none=True),
         )
 
-    def _insert(self, table: str, pid: int | None, owner: Owner | None, **row: object) -> None:
-        row |= {"pid": pid} | {name: getattr(owner, name, None) for name in _OWNER_COLUMNS}
+    def _add_job(self, job: Job) -> None:
+        record = _JOB.dump_json(job, exclude_none=True)
+        self._insert(
+            "jobs",
+            job.owner,
+            time=job.ended_at,
+            started=job.started_at,
+            id=job.id,
+            gpus=_listed({each.gpu for each in job.gpus}),
+            uuids=_listed(uuids_of(job.gpus)),
+            pids=_listed(each.pid for each in job.processes),
+            size=len(record),
+            record=record,
+        )
+
+    def _insert(self, table: str, owner: Owner | None, **row: object) -> None:
+        row |= {name: getattr(owner, name, None) for name in _OWNER_COLUMNS}
         places = ", ".join("?" * len(row))
         self._db.execute(f"REPLACE INTO {table} ({', '.join(row)}) VALUES ({places})", [*row.values()])
 
@@ -121,6 +153,22 @@ class Database:
         (where, values), (whose, owners) = _where_and_when(selection), _whose(selection)
         where += f" AND {whose}"
         return self._read("exits", "record", _EXIT.validate_json, where, values + owners, selection.limit)
+
+    def jobs(self, selection: Selection) -> list[Job]:
+        where, values = _where_and_when(selection, began="started")
+        whose, owners = _whose(replace(selection, pid=None))
+        pid = None if selection.pid is None else _listed([selection.pid])
+        which, names = _all_of({"instr(pids, ?)": pid, "? IN (id, slurm_job, pod)": selection.job})
+        where, values = f"{where} AND {whose} AND {which}", values + owners + names
+        return self._read("jobs", "record", _JOB.validate_json, where, values, selection.limit)
+
+    def checkpoint(self) -> Checkpoint | None:
+        row = self._db.execute("SELECT CAST(record AS BLOB) FROM checkpoint").fetchone()
+        try:
+            return _CHECKPOINT.validate_json(row[0]) if row else None
+        except ValidationError:
+            log.warning("%s: the running jobs' figures are damaged, and start anew", self._path)
+            return None
 
     def _read(
         self,
@@ -162,10 +210,10 @@ def _all_of(terms: dict[str, object]) -> tuple[str, list[object]]:
     return " AND ".join(given) or "1", [*given.values()]
 
 
-def _where_and_when(selection: Selection) -> tuple[str, list[object]]:
+def _where_and_when(selection: Selection, began: str = "time") -> tuple[str, list[object]]:
     index = None if selection.gpu is None else _listed([selection.gpu])
     where, values = _all_of(
-        {"time >= ?": selection.since, "time <= ?": selection.until, "instr(gpus, ?)": index}
+        {"time >= ?": selection.since, f"{began} <= ?": selection.until, "instr(gpus, ?)": index}
     )
     if selection.uuids:
         where += f" AND ({' OR '.join('instr(uuids, ?)' for _ in selection.uuids)})"

@@ -9,8 +9,11 @@ KEEP_SECONDS = 30 * 24 * 3600
 MOST_INCIDENTS = 2000
 MOST_INCIDENT_BYTES = 64 * 1024 * 1024
 MOST_EXITS = 100_000
+MOST_JOBS = 100_000
+MOST_JOB_BYTES = 256 * 1024 * 1024
 
 _CATCH_UP_SPEED = 2
+_TABLES = ("exits", "incidents", "jobs")
 _TENANT = "coalesce(namespace, user, '')"
 
 
@@ -21,17 +24,11 @@ def expire(db: sqlite3.Connection, seconds_run: float) -> None:
     never ahead of the wall clock, and catches up with it gradually. It may skip to the oldest record, which
     deletes nothing.
     """
-    starts = [
-        _value(db, "SELECT max(time) FROM clock"),
-        _value(
-            db,
-            "SELECT min(time) FROM "
-            "(SELECT min(time) AS time FROM exits UNION ALL SELECT min(time) FROM incidents)",
-        ),
-    ]
+    oldest = " UNION ALL ".join(f"SELECT min(time) AS time FROM {table}" for table in _TABLES)
+    starts = _value(db, "SELECT max(time) FROM clock"), _value(db, f"SELECT min(time) FROM ({oldest})")
     now = min(time.time(), max(starts) + _CATCH_UP_SPEED * seconds_run)
     db.execute("REPLACE INTO clock (rowid, time) VALUES (1, ?)", [now])
-    for table in ("exits", "incidents"):
+    for table in _TABLES:
         db.execute(f"DELETE FROM {table} WHERE time < ?", [now - KEEP_SECONDS])
 
 
@@ -42,11 +39,19 @@ def limit_exits(db: sqlite3.Connection) -> None:
 
 def limit_incidents(db: sqlite3.Connection) -> None:
     _limit_count(db, "incidents", MOST_INCIDENTS)
-    size = "total(length(whole))"
-    while _value(db, f"SELECT {size} FROM incidents") > MOST_INCIDENT_BYTES:
-        largest = f"SELECT {_TENANT} FROM incidents GROUP BY 1 ORDER BY {size} DESC LIMIT 1"
-        oldest = f"SELECT rowid FROM incidents WHERE {_TENANT} = ({largest}) ORDER BY time LIMIT 1"
-        db.execute(f"DELETE FROM incidents WHERE rowid = ({oldest})")
+    _limit_bytes(db, "incidents", "length(whole)", MOST_INCIDENT_BYTES)
+
+
+def limit_jobs(db: sqlite3.Connection) -> None:
+    _limit_count(db, "jobs", MOST_JOBS, spare=MOST_JOBS // 100)
+    _limit_bytes(db, "jobs", "size", MOST_JOB_BYTES)
+
+
+def _limit_bytes(db: sqlite3.Connection, table: str, size: str, most: int) -> None:
+    largest = f"SELECT {_TENANT} FROM {table} GROUP BY 1 ORDER BY total({size}) DESC LIMIT 1"
+    oldest = f"SELECT rowid FROM {table} WHERE {_TENANT} = ({largest}) ORDER BY time LIMIT 1"
+    while _value(db, f"SELECT total({size}) FROM {table}") > most:
+        db.execute(f"DELETE FROM {table} WHERE rowid = ({oldest})")
 
 
 def _limit_count(db: sqlite3.Connection, table: str, most: int, spare: int = 0) -> None:

@@ -36,6 +36,17 @@ def _to_version_2(db: sqlite3.Connection) -> None:
         "BEGIN DELETE FROM affected WHERE incident = old.id; END"
     )
 
+    filters = f"time, started, id, gpus, uuids, pids, {', '.join(_OWNER_FIELDS)}"
+    db.execute(
+        "CREATE TABLE jobs (time REAL NOT NULL, started REAL NOT NULL, id TEXT PRIMARY KEY, "
+        f"gpus TEXT NOT NULL, uuids TEXT NOT NULL, pids TEXT NOT NULL, {_OWNER_COLUMNS}, "
+        "size INTEGER NOT NULL, record BLOB NOT NULL)"
+    )
+    # With every filter in the index, a search reads only the records that it returns.
+    db.execute(f"CREATE INDEX jobs_by_time ON jobs ({filters})")
+    db.execute("CREATE INDEX jobs_by_tenant ON jobs (coalesce(namespace, user, ''), time, size)")
+    db.execute("CREATE TABLE checkpoint (record BLOB NOT NULL)")
+
     db.execute("CREATE TABLE clock (time REAL NOT NULL)")
     db.execute(
         "INSERT INTO clock SELECT coalesce(max(time), ?) "

@@ -10,16 +10,17 @@ import logging
 import os
 import sqlite3
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from gpumemd.accounting.tallies import Checkpoint
 from gpumemd.daemon.storage.database import FILE_NAME, Database, summary
 from gpumemd.daemon.storage.lock import lock_directory
 from gpumemd.errors import GpumemdError
-from gpumemd.model import Exit, Incident
+from gpumemd.model import Exit, Incident, Job
 from gpumemd.selection import Selection
 
 log = logging.getLogger(__name__)
@@ -28,9 +29,28 @@ T = TypeVar("T")
 
 _EXPECTED_FAULTS = (sqlite3.Error, OSError, GpumemdError)
 _MOST_UNSAVED_INCIDENTS = 200
-_MOST_UNSAVED_EXITS = 5000
+_MOST_UNSAVED_EXITS = _MOST_UNSAVED_JOBS = 5000
 _RETRY_SECONDS = 10.0
 _PRUNE_SECONDS = 3600.0
+
+
+@dataclass
+class _Unsaved:
+    incidents: dict[str, Incident] = field(default_factory=dict)
+    exits: list[Exit] = field(default_factory=list)
+    jobs: dict[str, Job] = field(default_factory=dict)
+    checkpoint: bytes | None = None
+
+    def count(self) -> int:
+        return len(self.incidents) + len(self.exits) + len(self.jobs)
+
+    def drop_oldest(self) -> bool:
+        """Returns whether there were too many."""
+        before = self.count()
+        self.incidents = dict([*self.incidents.items()][-_MOST_UNSAVED_INCIDENTS:])
+        self.exits = self.exits[-_MOST_UNSAVED_EXITS:]
+        self.jobs = dict([*self.jobs.items()][-_MOST_UNSAVED_JOBS:])
+        return self.count() < before
 
 
 class Store:
@@ -41,8 +61,7 @@ class Store:
         self._directory = directory
         self._thread = ThreadPoolExecutor(1, "store")
         self._database: Database | None = None
-        self._unsaved_incidents: dict[str, Incident] = {}
-        self._unsaved_exits: deque[Exit] = deque()
+        self._unsaved = _Unsaved()
         self._next_write = 0.0
         self._has_overflowed = False
         self._lock: int | None = None
@@ -53,28 +72,31 @@ class Store:
             with contextlib.suppress(OSError):  # The write that follows fails too, and says why.
                 self._lock = lock_directory(self._directory)
 
-    def save(self, incidents: list[Incident], exits: list[Exit]) -> None:
+    def save(
+        self,
+        incidents: list[Incident],
+        exits: list[Exit],
+        jobs: Sequence[Job] = (),
+        checkpoint: bytes | None = None,
+    ) -> None:
         """Returns at once. Called with nothing, it retries or prunes when that is due."""
-        if incidents or exits or time.monotonic() >= self._next_write:
-            self._thread.submit(self._save, [*incidents], [*exits]).add_done_callback(_log_failure)
+        if incidents or exits or jobs or checkpoint or time.monotonic() >= self._next_write:
+            work = self._thread.submit(self._save, [*incidents], [*exits], [*jobs], checkpoint)
+            work.add_done_callback(_log_failure)
 
-    def _save(self, incidents: list[Incident], exits: list[Exit]) -> None:
-        self._unsaved_incidents.update((incident.id, incident) for incident in incidents)
-        self._unsaved_exits.extend(exits)
+    def _save(
+        self, incidents: list[Incident], exits: list[Exit], jobs: list[Job], checkpoint: bytes | None
+    ) -> None:
+        unsaved = self._unsaved
+        unsaved.incidents |= {each.id: each for each in incidents}
+        unsaved.exits += exits
+        unsaved.jobs |= {each.id: each for each in jobs}
+        unsaved.checkpoint = checkpoint or unsaved.checkpoint
         if self.up or time.monotonic() >= self._next_write:
             self._write()
-        self._limit_unsaved()
-
-    def _limit_unsaved(self) -> None:
-        incidents, exits = self._unsaved_incidents, self._unsaved_exits
-        overflows = len(incidents) > _MOST_UNSAVED_INCIDENTS or len(exits) > _MOST_UNSAVED_EXITS
-        if overflows and not self._has_overflowed:
+        if self._unsaved.drop_oldest() and not self._has_overflowed:
             self._has_overflowed = True
             log.warning("the store is still down, and the oldest records in memory are being dropped")
-        while len(incidents) > _MOST_UNSAVED_INCIDENTS:
-            del incidents[next(iter(incidents))]
-        while len(exits) > _MOST_UNSAVED_EXITS:
-            exits.popleft()
 
     def _write(self) -> None:
         try:
@@ -82,22 +104,23 @@ class Store:
                 self._disconnect()
             self._take_lock()
             self._database = self._database or Database(self._directory)
-            self._database.write(self._unsaved_incidents.values(), self._unsaved_exits)
+            unsaved = self._unsaved
+            self._database.write(
+                unsaved.incidents.values(), unsaved.exits, unsaved.jobs.values(), unsaved.checkpoint
+            )
         except Exception as error:
             self._fail(error)
             return
         if not self.up:
-            log.info("incidents and exits are being stored again")
+            log.info("records are being stored again")
         self.up, self._next_write = True, time.monotonic() + _PRUNE_SECONDS
-        self._unsaved_incidents.clear()
-        self._unsaved_exits.clear()
-        self._has_overflowed = False
+        self._unsaved, self._has_overflowed = _Unsaved(), False
 
     def _fail(self, error: Exception) -> None:
         if self.up:
             cause = str(error).partition("\n")[0]
             log.warning(
-                "incidents and exits stay in memory only: %s: %s",
+                "records stay in memory only: %s: %s",
                 self._directory / FILE_NAME,
                 cause,
                 exc_info=None if isinstance(error, _EXPECTED_FAULTS) else error,
@@ -124,9 +147,9 @@ class Store:
         self._thread.shutdown()
 
     def _finish(self) -> None:
-        if self._unsaved_incidents or self._unsaved_exits:
+        if self._unsaved.count() or self._unsaved.checkpoint:
             self._write()
-        if lost := len(self._unsaved_incidents) + len(self._unsaved_exits):
+        if lost := self._unsaved.count():
             log.warning("the store is still down; records that are lost with this stop: %d", lost)
         self._disconnect()
         if self._lock is not None:
@@ -134,7 +157,7 @@ class Store:
 
     async def incident(self, incident_id: str) -> Incident | None:
         def read() -> Incident | None:
-            return self._unsaved_incidents.get(incident_id) or self._query(
+            return self._unsaved.incidents.get(incident_id) or self._query(
                 lambda db: db.incident(incident_id)
             )
 
@@ -145,7 +168,7 @@ class Store:
 
         def read() -> list[Incident]:
             found = {each.id: each for each in self._query(lambda db: db.incidents(selection)) or ()}
-            for each in self._unsaved_incidents.values():
+            for each in self._unsaved.incidents.values():
                 if selection.wants_incident(each):
                     found[each.id] = summary(each)
             return sorted(found.values(), key=lambda each: -each.time)[: selection.limit]
@@ -157,10 +180,25 @@ class Store:
 
         def read() -> list[Exit]:
             found = self._query(lambda db: db.exits(selection)) or []
-            found += filter(selection.wants_exit, self._unsaved_exits)
+            found += filter(selection.wants_exit, self._unsaved.exits)
             return sorted(found, key=lambda each: -each.ended_at)[: selection.limit]
 
         return await self._in_order(read)
+
+    async def jobs(self, selection: Selection) -> list[Job]:
+        """Those that have ended, the last to end first."""
+
+        def read() -> list[Job]:
+            found = {each.id: each for each in self._query(lambda db: db.jobs(selection)) or ()}
+            found |= {each.id: each for each in self._unsaved.jobs.values() if selection.wants_job(each)}
+            return sorted(found.values(), key=lambda each: -(each.ended_at or 0))[: selection.limit]
+
+        return await self._in_order(read)
+
+    async def open(self) -> Checkpoint | None:
+        """Returns what the last daemon left."""
+        await self._in_order(self._write)
+        return await self._in_order(lambda: self._query(Database.checkpoint))
 
 
 def _log_failure(work: Future[None]) -> None:
