@@ -253,6 +253,7 @@ class LastOom:
 class Host:
     capacity_bytes: int
     available_bytes: int
+    name: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -263,6 +264,7 @@ class Snapshot:
     sampled_at: float | None = None
     interval_seconds: float
     peak_window_seconds: float
+    idle_after_seconds: float | None = None
     version: str
     simulated: bool
     nvml_up: bool
@@ -437,6 +439,7 @@ class Job:
     incidents: tuple[str, ...]
     gpus: tuple[JobGpu, ...]
     peak_gpu_bytes: int | None = None
+    mean_utilization_ratio: float | None = None
     gpu_hours: float
     gib_hours: float
     peak_host_bytes: int | None = None

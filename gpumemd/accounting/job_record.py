@@ -16,6 +16,7 @@ def job_record(tally: JobTally, simulated: bool) -> Job:
     places = sorted(tally.places.values(), key=lambda place: (place.gpu, place.mig_uuid or ""))
     gpus, is_running = tuple(map(_on_gpu, places)), tally.ended_at is None
     processes = tuple(tally.processes.values())
+    busy, measured = sum(each.busy_seconds for each in places), sum(each.measured_seconds for each in places)
     return Job(
         id=tally.id,
         name=tally.name,
@@ -31,6 +32,7 @@ def job_record(tally: JobTally, simulated: bool) -> Job:
         incidents=tuple(tally.incidents),
         gpus=gpus,
         peak_gpu_bytes=tally.peak_gpu_bytes,
+        mean_utilization_ratio=round(busy / measured, 4) if measured else None,
         gpu_hours=round(sum(place.held_seconds for place in places) / _HOUR, 6),
         gib_hours=round(sum(place.byte_seconds for place in places) / GIB / _HOUR, 6),
         peak_host_bytes=tally.peak_host_bytes,

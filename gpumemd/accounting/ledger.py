@@ -24,6 +24,7 @@ def take_snapshot(engine: Engine, host: model.Host, store_up: bool) -> model.Sna
         sampled_at=node.sampled_at,
         interval_seconds=engine.options.interval,
         peak_window_seconds=engine.options.peak_window,
+        idle_after_seconds=engine.options.idle_after,
         version=__version__,
         simulated=engine.options.simulated,
         nvml_up=node.nvml_up,

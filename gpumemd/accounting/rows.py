@@ -23,7 +23,8 @@ class ProcessRow:
     """A process on one GPU, or a client's pools in a place where the driver lists no process for them.
 
     `place` is "0", "0:1" for a MIG instance, or "host"; a GPU that the daemon cannot see has none.
-    `detail` tells processes of one name apart: "rank 3, worker".
+    `detail` tells processes of one name apart: "rank 3, worker". A row is `long_idle` after the
+    daemon's `--idle-after`.
     """
 
     gpu: int | None = None
@@ -33,12 +34,17 @@ class ProcessRow:
     name: str | None = None
     detail: str | None = None
     owner: Owner
+    job_id: str | None = None
     memory_bytes: int | None = None
     live_bytes: int | None = None
     cached_bytes: int | None = None
     outside_bytes: int | None = None
     peak_bytes: int | None = None
+    growth_bytes_per_minute: int | None = None
+    seconds_until_full: int | None = None
     utilization_ratio: float | None = None
+    idle_seconds: int | None = None
+    long_idle: bool = False
     host_rss_bytes: int | None = None
     clients: tuple[str, ...] = ()
     pools: tuple[PoolRow, ...] = ()
@@ -47,18 +53,28 @@ class ProcessRow:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ViewSnapshot(Snapshot):
-    """`caught_oom_events` has, by GPU index, how many of its `oom_events` a job is known to have survived."""
+    """The mappings are by GPU index.
+
+    `caught_oom_events` is how many of its `oom_events` a job is known to have survived.
+    `filling` is the row whose growth will fill it first.
+    """
 
     rows: tuple[ProcessRow, ...] | None = None
     caught_oom_events: dict[int, int] | None = None
+    filling: dict[int, ProcessRow] | None = None
 
 
 def for_views(snapshot: Snapshot, incidents: Sequence[Incident]) -> ViewSnapshot:
     """`incidents` has the newest first."""
+    rows = rows_of(snapshot)
+    soonest_last = sorted(rows, key=lambda row: -(row.seconds_until_full or 0))
     return ViewSnapshot(
         **{field.name: getattr(snapshot, field.name) for field in fields(Snapshot)},
-        rows=rows_of(snapshot),
+        rows=rows,
         caught_oom_events={gpu.gpu: _caught(gpu, incidents) for gpu in snapshot.gpus},
+        filling={
+            row.gpu: row for row in soonest_last if row.gpu is not None and row.seconds_until_full is not None
+        },
     )
 
 
@@ -89,15 +105,16 @@ def rows_of(snapshot: Snapshot) -> tuple[ProcessRow, ...]:
             first_of_pid.setdefault(process.pid, len(rows))
             if holding.pool_used_bytes is not None:
                 with_pools[process.pid, holding.gpu] = len(rows)
-            rows.append(_of_holding(process, holding))
+            rows.append(_of_holding(process, holding, snapshot.idle_after_seconds))
 
+    job_ids: dict[int | None, str | None] = {process.pid: process.job_id for process in snapshot.processes}
     joined: dict[int, list[tuple[PoolClient, list[Pool]]]] = defaultdict(list)
     for client in snapshot.clients:
         for pools in _by_place(client):
             position = with_pools.get((client.pid, pools[0].gpu)) if pools else first_of_pid.get(client.pid)
             if position is None:
                 position = len(rows)
-                rows.append(_of_client(client, pools))
+                rows.append(replace(_of_client(client, pools), job_id=job_ids.get(client.pid)))
             joined[position].append((client, pools))
 
     for position, parts in joined.items():
@@ -123,7 +140,7 @@ def _by_place(client: PoolClient) -> Iterator[list[Pool]]:
         yield []
 
 
-def _of_holding(process: Process, holding: Holding) -> ProcessRow:
+def _of_holding(process: Process, holding: Holding, idle_after: float | None) -> ProcessRow:
     details = [] if process.rank is None else [f"rank {process.rank}"]
     if process.worker:
         details.append("worker")
@@ -135,12 +152,17 @@ def _of_holding(process: Process, holding: Holding) -> ProcessRow:
         name=process.name,
         detail=", ".join(details) or None,
         owner=process.owner,
+        job_id=process.job_id,
         memory_bytes=holding.memory_bytes,
         live_bytes=holding.pool_used_bytes,
         cached_bytes=holding.pool_cached_bytes,
         outside_bytes=holding.outside_pools_bytes,
         peak_bytes=holding.peak_bytes,
+        growth_bytes_per_minute=holding.growth_bytes_per_minute,
+        seconds_until_full=holding.seconds_until_full,
         utilization_ratio=holding.utilization_ratio,
+        idle_seconds=process.idle_seconds,
+        long_idle=idle_after is not None and (process.idle_seconds or 0) >= idle_after,
         host_rss_bytes=process.host_rss_bytes,
     )
 

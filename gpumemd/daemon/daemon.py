@@ -161,7 +161,7 @@ def _log(event: events.Event) -> None:
 
 def _read_host() -> Host:
     memory = psutil.virtual_memory()
-    return Host(memory.total, memory.available)
+    return Host(memory.total, memory.available, socket.gethostname())
 
 
 def _unlink(path: str) -> None:

@@ -13,7 +13,7 @@ from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import ClientDisconnect
 
 from gpumemd import __version__
-from gpumemd.accounting import wording
+from gpumemd.accounting import job_wording, wording
 from gpumemd.daemon.daemon import Daemon
 from gpumemd.errors import Refusal
 from gpumemd.web import api
@@ -103,6 +103,8 @@ async def _wording(_: Request) -> Response:
         "KINDS": {key: each._asdict() for key, each in wording.KINDS.items()},
         "CAUSES": {key: each.long for key, each in wording.CAUSES.items()},
         "ROLES": wording.ROLES,
+        "JOB_STATES": {key: each._asdict() for key, each in job_wording.JOB_STATES.items()},
+        "HOST_MEASURES": job_wording.HOST_MEASURES,
         "STORE_DOWN": wording.STORE_DOWN,
     }
     module = "".join(f"export const {name} = {json.dumps(table)};\n" for name, table in tables.items())
