@@ -1,8 +1,8 @@
 import click
 
-from benchmarks import cost, cuda_load, library, slowdown, spikes
+from benchmarks import cost, cuda_load, library, slowdown, spikes, stored_jobs
 
-PARTS = ["cost", "library", "spikes", "slowdown"]
+PARTS = ["cost", "jobs", "library", "spikes", "slowdown"]
 NEED_A_GPU = {"spikes", "slowdown"}
 
 
@@ -19,6 +19,7 @@ def main(
     """Run these PARTS of the benchmark, or all."""
     measures = {
         "cost": lambda: cost.measure(processes, restless, clients, seconds),
+        "jobs": stored_jobs.measure,
         "library": library.measure,
         "spikes": lambda: spikes.measure(spike_count),
         "slowdown": lambda: slowdown.measure(seconds),

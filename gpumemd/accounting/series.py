@@ -1,9 +1,9 @@
-"""A figure over time, stored as its changes, so that one that stands still costs nothing."""
+"""A figure over time. One that stands still costs nothing to keep up."""
 
-import bisect
 from array import array
 
 HISTORY_SECONDS = 15 * 60
+_KEPT_SECONDS = HISTORY_SECONDS + 1
 _UNKNOWN = -1
 
 
@@ -46,55 +46,49 @@ class WindowPeak:
 
 
 class Trace(WindowPeak):
-    """Also keeps each second's maximum for `HISTORY_SECONDS`."""
+    """Also keeps each second's maximum, for the `HISTORY_SECONDS` up to its last change."""
 
-    __slots__ = ("_highs", "_lasts", "_seconds")
+    __slots__ = ("_highs", "_last_second")
 
     def __init__(self, window: float) -> None:
         super().__init__(window)
-        self._seconds, self._highs, self._lasts = array("i"), array("q"), array("q")
+        self._highs, self._last_second = array("q"), 0
 
     def set(self, time: float, value: int | None) -> None:
         if value != self.value:
-            super().set(time, value)
             self._record(time, _UNKNOWN if value is None else value)
+            super().set(time, value)
 
     def touch(self, time: float, value: int) -> None:
-        super().touch(time, value)
         self._record(time, value)
+        super().touch(time, value)
 
     def _record(self, time: float, reached: int) -> None:
-        seconds, highs, lasts = self._seconds, self._highs, self._lasts
-        second = int(time)
-        if not seconds or second > seconds[-1]:
-            seconds.append(second)
-            highs.append(lasts[-1] if lasts else _UNKNOWN)
-            lasts.append(_UNKNOWN)
-            # The last change before the span stays, as it gives the value at the span's start.
-            while len(seconds) > 1 and seconds[1] < second - HISTORY_SECONDS:
-                del seconds[0], highs[0], lasts[0]
+        highs, second = self._highs, int(time)
+        if not highs or second > self._last_second:
+            passed = min(second - self._last_second, _KEPT_SECONDS) if highs else 1
+            highs += array("q", [_UNKNOWN if self.value is None else self.value]) * passed
+            del highs[:-_KEPT_SECONDS]
+            self._last_second = second
         highs[-1] = max(highs[-1], reached)
-        lasts[-1] = _UNKNOWN if self.value is None else self.value
+
+    @property
+    def _first_second(self) -> int:
+        return self._last_second + 1 - len(self._highs)
 
     def maxima(self, first: int, last: int) -> list[int | None]:
         """The maximum of each second from `first` to `last`, or None where it was not known."""
-        seconds, highs, lasts = self._seconds, self._highs, self._lasts
-        begin = bisect.bisect_left(seconds, first)
-        held = lasts[begin - 1] if begin else _UNKNOWN
-        points: list[int | None] = []
-        for i in range(begin, bisect.bisect_right(seconds, last)):
-            if unchanged := seconds[i] - first - len(points):
-                points += [None if held == _UNKNOWN else held] * unchanged
-            points.append(None if highs[i] == _UNKNOWN else highs[i])
-            held = lasts[i]
-        return points + [None if held == _UNKNOWN else held] * (last + 1 - first - len(points))
+        start, count = self._first_second, last + 1 - first
+        points: list[int | None] = [None] * min(start - first, count)
+        points += self._highs[max(first - start, 0) : max(last + 1 - start, 0)]
+        if _UNKNOWN in points:
+            points = [None if point == _UNKNOWN else point for point in points]
+        return points + [self.value] * (count - len(points))
 
     def known_maxima(self, first: int, last: int) -> tuple[int, list[int | None]]:
         """Without the unknown seconds at either end. Returns the first second that is left, too."""
-        if not self._seconds:
-            return first, []
-        first = max(first, self._seconds[0])
-        points = self.maxima(first, last if self.value is not None else min(last, self._seconds[-1]))
+        first = max(first, self._first_second)
+        points = self.maxima(first, last if self.value is not None else min(last, self._last_second))
         while points and points[-1] is None:
             points.pop()
         skip = next((i for i, point in enumerate(points) if point is not None), 0)

@@ -125,16 +125,15 @@ class Daemon:
         )
         return history.series(wanted, now.monotonic, seconds, now)
 
-    async def jobs(self, selection: Selection, running: bool | None = None) -> list[Job]:
-        """The running ones first. A job that came back is in the store too, as it was when it last ended."""
+    async def jobs(self, selection: Selection, running: bool | None = None) -> list[Job | bytes]:
+        """The running ones first, then the JSON of those that have ended."""
         current = {job.id: job for job in self._engine.running_jobs()}
         wanted = [] if running is False else filter(selection.wants_job, current.values())
-        found = sorted(wanted, key=lambda job: -job.started_at)
+        found: list[Job | bytes] = [*sorted(wanted, key=lambda job: -job.started_at)]
         if not running:
-            ended = await self.store.jobs(
-                dataclasses.replace(selection, limit=selection.limit + len(current))
-            )
-            found += (job for job in ended if job.id not in current)
+            # A job that came back is in the store too, as it was when it last ended.
+            with_spares = dataclasses.replace(selection, limit=selection.limit + len(current))
+            found += (job.json for job in await self.store.jobs(with_spares) if job.id not in current)
         return found[: selection.limit]
 
     def _publish(self) -> None:

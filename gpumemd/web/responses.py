@@ -23,7 +23,9 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 
 def _encoded(record: Any) -> bytes:
-    """What is not known is left out."""
+    """What is not known is left out. Bytes are JSON already."""
+    if isinstance(record, bytes):
+        return record
     return _adapter(record.__class__).dump_json(record, exclude_none=True)
 
 

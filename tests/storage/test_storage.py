@@ -138,7 +138,7 @@ def test_one_user_cannot_push_anothers_jobs_out(limit, value, tmp_path, monkeypa
         stored.write([], [], [job_of("noisy", now - age) for age in range(100)])
         kept = stored.jobs(Selection())
     assert 5 < len(kept) < 20
-    assert (kept[0].ended_at, kept[-1].owner.user) == (now, "quiet")
+    assert (kept[0].ended_at, kept[-1].ended_at) == (now, now - 1000)
 
 
 def test_exits_are_limited_by_age_and_number(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import sqlite3
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -33,6 +33,27 @@ _CHECKPOINT = TypeAdapter(Checkpoint)
 
 def summary(incident: Incident) -> Incident:
     return replace(incident, holders=None, timeline=None)
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedJob:
+    """A job as the API serves it. Decoding and encoding it again would be most of a query's time."""
+
+    id: str
+    ended_at: float
+    json: bytes = b""
+
+
+_JOB_HEAD = TypeAdapter(EncodedJob)
+
+
+def encode_job(job: Job) -> EncodedJob:
+    return EncodedJob(job.id, job.ended_at or 0, _JOB.dump_json(job, exclude_none=True))
+
+
+def _check_job(stored: bytes) -> EncodedJob:
+    head = _JOB_HEAD.validate_json(stored)
+    return EncodedJob(head.id, head.ended_at, stored)
 
 
 def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
@@ -117,7 +138,7 @@ class Database:
         )
 
     def _add_job(self, job: Job) -> None:
-        record = _JOB.dump_json(job, exclude_none=True)
+        record = encode_job(job).json
         self._insert(
             "jobs",
             job.owner,
@@ -154,13 +175,16 @@ class Database:
         where += f" AND {whose}"
         return self._read("exits", "record", _EXIT.validate_json, where, values + owners, selection.limit)
 
-    def jobs(self, selection: Selection) -> list[Job]:
+    def jobs(self, selection: Selection) -> list[EncodedJob]:
         where, values = _where_and_when(selection, began="started")
         whose, owners = _whose(replace(selection, pid=None))
         pid = None if selection.pid is None else _listed([selection.pid])
-        which, names = _all_of({"instr(pids, ?)": pid, "? IN (id, slurm_job, pod)": selection.job})
-        where, values = f"{where} AND {whose} AND {which}", values + owners + names
-        return self._read("jobs", "record", _JOB.validate_json, where, values, selection.limit)
+        which, pids = _all_of({"instr(pids, ?)": pid})
+        where, values = f"{where} AND {whose} AND {which}", values + owners + pids
+        if selection.job is not None:
+            where += " AND (id = ? OR slurm_job = ? OR pod = ?)"
+            values += 3 * [selection.job]
+        return self._read("jobs", "record", _check_job, where, values, selection.limit)
 
     def checkpoint(self) -> Checkpoint | None:
         row = self._db.execute("SELECT CAST(record AS BLOB) FROM checkpoint").fetchone()

@@ -45,6 +45,8 @@ def _to_version_2(db: sqlite3.Connection) -> None:
     # With every filter in the index, a search reads only the records that it returns.
     db.execute(f"CREATE INDEX jobs_by_time ON jobs ({filters})")
     db.execute("CREATE INDEX jobs_by_tenant ON jobs (coalesce(namespace, user, ''), time, size)")
+    for name in ("slurm_job", "pod"):
+        db.execute(f"CREATE INDEX jobs_by_{name} ON jobs ({name}, time)")
     db.execute("CREATE TABLE checkpoint (record BLOB NOT NULL)")
 
     db.execute("CREATE TABLE clock (time REAL NOT NULL)")

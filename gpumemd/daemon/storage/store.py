@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from gpumemd.accounting.tallies import Checkpoint
-from gpumemd.daemon.storage.database import FILE_NAME, Database, summary
+from gpumemd.daemon.storage.database import FILE_NAME, Database, EncodedJob, encode_job, summary
 from gpumemd.daemon.storage.lock import lock_directory
 from gpumemd.errors import GpumemdError
 from gpumemd.model import Exit, Incident, Job
@@ -185,13 +185,14 @@ class Store:
 
         return await self._in_order(read)
 
-    async def jobs(self, selection: Selection) -> list[Job]:
+    async def jobs(self, selection: Selection) -> list[EncodedJob]:
         """Those that have ended, the last to end first."""
 
-        def read() -> list[Job]:
+        def read() -> list[EncodedJob]:
             found = {each.id: each for each in self._query(lambda db: db.jobs(selection)) or ()}
-            found |= {each.id: each for each in self._unsaved.jobs.values() if selection.wants_job(each)}
-            return sorted(found.values(), key=lambda each: -(each.ended_at or 0))[: selection.limit]
+            for each in filter(selection.wants_job, self._unsaved.jobs.values()):
+                found[each.id] = encode_job(each)
+            return sorted(found.values(), key=lambda each: -each.ended_at)[: selection.limit]
 
         return await self._in_order(read)
 
