@@ -202,7 +202,10 @@ class PoolClient:
 
 @dataclass(frozen=True, slots=True)
 class Workload:
-    """One owner's processes on one GPU. Its peak outlasts them by one window."""
+    """One owner's processes on one GPU. Its peak outlasts them by one window.
+
+    `idle_memory_bytes` are held by its long-idle processes, the largest of which has `idle_memory_seconds`.
+    """
 
     owner: Owner
     gpu: int | None = None
@@ -213,6 +216,7 @@ class Workload:
     pool_reserved_bytes: int | None = None
     pool_used_bytes: int | None = None
     idle_memory_bytes: int | None = None
+    idle_memory_seconds: int | None = None
     held_seconds: float | None = None
     busy_seconds: float | None = None
     byte_seconds: float | None = None
@@ -230,6 +234,16 @@ class WorkloadTotal:
     idle_seconds: int | None = None
     host_memory_bytes: int | None = None
     host_limit_bytes: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AllocatedGpu:
+    """A GPU that a Slurm job was given, whole or in part. It uses the GPU by holding memory there."""
+
+    owner: Owner
+    gpu: int
+    unused: bool | None = None
+    never_used: bool | None = None
 
 
 Cause = Literal[
@@ -278,6 +292,7 @@ class Snapshot:
     processes: tuple[Process, ...]
     workloads: tuple[Workload, ...]
     workload_totals: tuple[WorkloadTotal, ...] = ()
+    allocated_gpus: tuple[AllocatedGpu, ...] = ()
     last_ooms: tuple[LastOom, ...] = ()
     clients: tuple[PoolClient, ...]
 

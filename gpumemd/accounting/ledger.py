@@ -8,7 +8,7 @@ from gpumemd.accounting.engine import Engine
 from gpumemd.accounting.joining import outside_pools, place
 from gpumemd.accounting.node import FOREIGN_PIDS, NO_LIST
 from gpumemd.accounting.tracked import PoolSum, TrackedGpu, TrackedHolding, TrackedProcess
-from gpumemd.accounting.workloads import WorkloadOnGpu, utilization_of
+from gpumemd.accounting.workloads import WorkloadOnGpu, idle_memory_of, utilization_of
 from gpumemd.accounting.xids import meaning_of
 from gpumemd.model import Owner
 from gpumemd.sampling.readings import remainder, total
@@ -38,6 +38,7 @@ def take_snapshot(engine: Engine, host: model.Host, store_up: bool) -> model.Sna
         processes=tuple(ledger.processes()),
         workloads=tuple(ledger.workloads()),
         workload_totals=tuple(ledger.workload_totals()),
+        allocated_gpus=tuple(ledger.allocated_gpus()),
         last_ooms=tuple(engine.last_ooms),
         clients=tuple(map(ledger.client, engine.registry)),
     )
@@ -182,6 +183,7 @@ class Ledger:
         self, gpu: TrackedGpu, owner: Owner, workload: WorkloadOnGpu, pools: PoolSum | None
     ) -> model.Workload:
         tally = workload.tally
+        idle_bytes, idle_seconds = idle_memory_of(workload.holdings, self._engine.options.idle_after)
         return model.Workload(
             owner,
             gpu.index,
@@ -191,16 +193,12 @@ class Ledger:
             utilization_ratio=utilization_of(workload.holdings),
             pool_reserved_bytes=pools.reserved if pools else None,
             pool_used_bytes=pools.used if pools else None,
-            idle_memory_bytes=self._idle_memory(workload.holdings),
+            idle_memory_bytes=idle_bytes,
+            idle_memory_seconds=idle_seconds,
             held_seconds=round(tally.held_seconds, 3),
             busy_seconds=round(tally.busy_seconds, 3) if tally.measured_seconds else None,
             byte_seconds=round(tally.byte_seconds) if workload.memory.peak(self._now) is not None else None,
         )
-
-    def _idle_memory(self, holdings: list[TrackedHolding]) -> int | None:
-        known = [(idle, each) for each in holdings if (idle := each.process.idle_seconds) is not None]
-        long_idle = (each.memory.value for idle, each in known if idle >= self._engine.options.idle_after)
-        return total(long_idle) if known else None
 
     def workload_totals(self) -> Iterator[model.WorkloadTotal]:
         on_host: dict[Owner, list[tuple[int | None, int | None]]] = {}
@@ -222,6 +220,21 @@ class Ledger:
                 host_memory_bytes=total(size for size, _ in jobs) if jobs else None,
                 host_limit_bytes=total(limit for _, limit in jobs) if jobs else None,
             )
+
+    def allocated_gpus(self) -> Iterator[model.AllocatedGpu]:
+        tallies = {job.tally.owner.slurm_job: job.tally for job in self._engine.jobs.running.values()}
+        for gpu in self._node.gpus:
+            for number in gpu.allocated_to:
+                tally = tallies.get(number)
+                places = [each for each in tally.places.values() if each.uuid == gpu.uuid] if tally else []
+                is_known = places and gpu.reading
+                users = (holding.process.owner.slurm_job for holding in gpu.holdings.values())
+                yield model.AllocatedGpu(
+                    owner=Owner(user=tally.owner.user if tally else None, slurm_job=number),
+                    gpu=gpu.index,
+                    unused=number not in users if is_known else None,
+                    never_used=all(each.peak_bytes == 0 for each in places) if is_known else None,
+                )
 
     def client(self, client: TrackedClient) -> model.PoolClient:
         assert client.report

@@ -15,6 +15,16 @@ def utilization_of(holdings: Iterable[TrackedHolding]) -> float | None:
     return min(round(sum(known), 4), 1.0) if known and len(known) == len(ratios) else None
 
 
+def idle_memory_of(holdings: Iterable[TrackedHolding], idle_after: float) -> tuple[int | None, int | None]:
+    """What the long-idle processes hold, and for how long the largest of them has been idle."""
+    known = [
+        (each.memory.value, idle) for each in holdings if (idle := each.process.idle_seconds) is not None
+    ]
+    long_idle = [(size, int(idle)) for size, idle in known if idle >= idle_after]
+    _, seconds = max(long_idle, key=lambda each: each[0] or 0, default=(None, None))
+    return total(size for size, _ in long_idle) if known else None, seconds
+
+
 def count_sample(tally: PlaceTally, holdings: list[TrackedHolding], seconds: float, when: float) -> None:
     held = max(min(seconds, when - min(holding.since for holding in holdings)), 0)
     tally.count(held, sum(holding.memory.value or 0 for holding in holdings), utilization_of(holdings))

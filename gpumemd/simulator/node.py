@@ -38,6 +38,11 @@ class SimulatedGpu:
     gpm: bool = True
     partition: int = 0
     numa_node: int | None = None
+    corrected_ecc_errors: int = 0
+    uncorrected_ecc_errors: int = 0
+    remapped_rows: int = 0
+    row_remap_pending: bool = False
+    row_remap_failed: bool = False
     answers: dict[str, Any] = field(default_factory=dict)
     misreported: dict[str, int] = field(default_factory=dict)
     processes: dict[int, dict[str, Any]] = field(default_factory=dict)
@@ -82,11 +87,13 @@ class SimulatedNode:
         self.directory = directory
         self.container_logs = directory / "containers"
         self.container_logs.mkdir(parents=True, exist_ok=True)
+        self.cgroups = directory / "cgroup"
         self.driver_version = "580.0-simulated"
         self.driver_fault: Fault | None = None
         self.missing_functions: list[str] = []
         self.wide_process_entries = False  # As drivers 535.43 to 535.104 fill them.
         self.gpus: list[SimulatedGpu] = []
+        self._oom_kills: dict[str, int] = {}
         self._pids, self._serials = itertools.count(_FIRST_MADE_UP_PID), itertools.count()
         self.save()
 
@@ -105,9 +112,15 @@ class SimulatedNode:
             "wide": self.wide_process_entries,
             "gpus": self.gpus,
         }
-        draft = self.directory / "draft"
-        draft.write_text(json.dumps(scene, default=lambda gpu: vars(gpu) | {"node": None}))
-        draft.replace(self.directory / SCENE_FILE)
+        text = json.dumps(scene, default=lambda gpu: vars(gpu) | {"node": None})
+        self._write(self.directory, {SCENE_FILE: text})
+
+    def _write(self, folder: Path, files: dict[str, str]) -> None:
+        """A reader never sees half a file."""
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            (self.directory / "draft").write_bytes(os.fsencode(text))
+            (self.directory / "draft").replace(folder / name)
 
     def make_uuid(self, prefix: str) -> str:
         return f"{prefix}-{uuid.uuid5(uuid.NAMESPACE_URL, f'gpumemd:simulated:{next(self._serials)}')}"
@@ -141,11 +154,15 @@ class SimulatedNode:
             "cmdline": "\0".join(argv) + "\0",
             "stat": f"{pid} ({os.path.basename(argv[0])[:15]}) S {' '.join(map(str, numbers))}\n",
         }
-        self.proc(pid).mkdir(parents=True, exist_ok=True)
-        for name, text in files.items():
-            (self.directory / "draft").write_bytes(os.fsencode(text))
-            (self.directory / "draft").replace(self.proc(pid) / name)
+        self._write(self.proc(pid), files)
         return pid
+
+    def set_host_memory(self, cgroup: str, used: int, limit: int, oom_kills: int = 0) -> None:
+        """For a daemon whose `--cgroup-root` is `cgroups`."""
+        files = {"memory.max": f"{limit}\n", "memory.events": f"oom_kill {oom_kills}\n"}
+        self._write(self.cgroups / cgroup.lstrip("/"), files | {"memory.current": f"{used}\n"})
+        self._oom_kills[cgroup] = oom_kills
+        self._write(self.proc("."), {"vmstat": f"oom_kill {sum(self._oom_kills.values())}\n"})
 
     def proc(self, pid: int | str) -> Path:
         return self.directory / "proc" / str(pid)

@@ -94,6 +94,15 @@ def _celsius(gpu: Scene, sensor: int) -> int:
     return 28 + _watts(gpu) // 15
 
 
+def _ecc_errors(gpu: Scene, kind: int, counter: int) -> int:
+    is_corrected = kind == pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED
+    return int(gpu["corrected_ecc_errors" if is_corrected else "uncorrected_ecc_errors"])
+
+
+def _remapped_rows(gpu: Scene) -> tuple[int, int, int, int]:
+    return 0, gpu["remapped_rows"], gpu["row_remap_pending"], gpu["row_remap_failed"]
+
+
 def _accounting_stats(gpu: Scene, pid: int) -> SimpleNamespace:
     return SimpleNamespace(maxMemoryUsage=gpu["processes"].get(str(pid), {}).get("peak"))
 
@@ -133,8 +142,8 @@ _DEVICE_CALLS: dict[str, Callable[..., Any]] = {
     "nvmlDeviceGetCurrentClocksEventReasons": lambda gpu: (
         pynvml.nvmlClocksEventReasonSwPowerCap * (_watts(gpu) > 650)
     ),
-    "nvmlDeviceGetTotalEccErrors": lambda gpu, kind, counter: 0,
-    "nvmlDeviceGetRemappedRows": lambda gpu: (0, 0, 0, 0),
+    "nvmlDeviceGetTotalEccErrors": _ecc_errors,
+    "nvmlDeviceGetRemappedRows": _remapped_rows,
     "nvmlDeviceRegisterEvents": lambda gpu, kinds, events: events.update(
         of=gpu["uuid"], seen=len(gpu["xids"])
     ),

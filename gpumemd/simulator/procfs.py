@@ -10,6 +10,10 @@ class SimulatedProcFs(ProcFs):
         super().__init__()
         self._overlay = os.path.join(directory, "proc")
 
+    def pids(self) -> set[int]:
+        made_up = ProcFs(self._overlay).pids() if os.path.isdir(self._overlay) else set()
+        return super().pids() | made_up
+
     def path(self, pid: int | str, name: str) -> str:
         made_up = f"{self._overlay}/{pid}"
         is_made_up = os.path.exists(f"{made_up}/{name}" if pid == "." else made_up)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+from gpumemd.model import Holding
+
 PREFIX = "gpumemd_"
 
 
@@ -31,11 +33,16 @@ def _one(_: object) -> int:
     return 1
 
 
+def _growth_per_second(holding: Holding) -> float | None:
+    per_minute = holding.growth_bytes_per_minute
+    return None if per_minute is None else round(per_minute / 60)
+
+
 # fmt: off
 TABLE = [
     Group("node", "", [
         Metric("nvml_up", "nvml_up", "Whether NVML could be started."),
-        Metric("store_up", "store_up", "Whether incidents and exits are being written to disk."),
+        Metric("store_up", "store_up", "Whether incidents, exits and jobs are being written to disk."),
         Metric("simulated", "simulated", "1 if the GPUs and processes are made up, as with --demo."),
         Metric("last_sample_timestamp_seconds", "sampled_at", "When NVML was last sampled."),
         Metric("watcher_longest_gap_seconds", "watcher_longest_gap_seconds",
@@ -49,8 +56,10 @@ TABLE = [
     Group("build", "version, driver_version", [
         Metric("build_info", _one, "The versions of gpumemd and the driver."),
     ]),
-    Group("gpu_info", "gpu, uuid, name, pci_bus_id, unified", [
-        Metric("gpu_info", _one, "A GPU's model and address. A unified GPU shares the host's memory."),
+    Group("gpu_info", "gpu, uuid, name, pci_bus_id, unified, numa_node", [
+        Metric("gpu_info", _one,
+               "A GPU's model and address. A unified GPU shares the host's memory. "
+               "On a NUMA node, used memory includes page cache."),
     ]),
     Group("gpus", "gpu, uuid", [
         Metric("gpu_up", "up", "Whether the GPU answers."),
@@ -85,9 +94,16 @@ TABLE = [
                "NVLink traffic to the GPU (GPM)."),
         Metric("xid_events_total", "xid_events", "Xid errors since the daemon started."),
     ]),
+    Group("last_xids", "gpu, uuid, code, kind, meaning", [
+        Metric("last_xid_timestamp_seconds", "time",
+               "When this Xid last came. Its kind is what it points at: job, hardware or unknown."),
+    ]),
     Group("ooms", "gpu, uuid", [
         Metric("oom_events_total", int,
                "Failed allocations that clients reported. Unlabelled for GPUs that the daemon cannot see."),
+    ]),
+    Group("mig_info", "gpu, uuid, mig_uuid, profile", [
+        Metric("mig_info", _one, "A MIG instance's profile."),
     ]),
     Group("mig", "gpu, uuid, mig_uuid", [
         Metric("mig_memory_capacity_bytes", "capacity_bytes", "A MIG instance's memory."),
@@ -100,6 +116,32 @@ TABLE = [
         Metric("workload_gpu_utilization_ratio", "utilization_ratio", "Its processes' utilization, summed."),
         Metric("workload_pool_reserved_bytes", "pool_reserved_bytes", "Held by its top-level pools."),
         Metric("workload_pool_used_bytes", "pool_used_bytes", "Live in its top-level pools."),
+        Metric("workload_gpu_memory_idle_bytes", "idle_memory_bytes",
+               "Held by those of its processes that have run no kernel for --idle-after."),
+        Metric("workload_gpu_memory_idle_seconds", "idle_memory_seconds",
+               "For how long the largest of those idle processes has run no kernel."),
+        Metric("workload_gpu_held_seconds_total", "held_seconds", "Time with a process on the GPU."),
+        Metric("workload_gpu_busy_seconds_total", "busy_seconds", "Time in which its kernels ran."),
+        Metric("workload_gpu_memory_byte_seconds_total", "byte_seconds", "Its GPU memory, summed over time."),
+    ]),
+    Group("workload_totals", "owner", [
+        Metric("workload_all_gpus_memory_peak_bytes", "gpu_memory_peak_bytes",
+               "The most that a workload held at once on all of the node's GPUs, in the window."),
+        Metric("workload_idle_seconds", "idle_seconds",
+               "For how long none of its processes has run a kernel."),
+        Metric("workload_host_memory_bytes", "host_memory_bytes",
+               "Its jobs' host memory, with their workers, and with shared pages counted once."),
+        Metric("workload_host_memory_limit_bytes", "host_limit_bytes", "The limit of their cgroups."),
+    ]),
+    Group("allocated_gpus", "gpu, slurm_job, user", [
+        Metric("workload_gpu_allocated", _one, "A GPU that a Slurm job was given, by --job-mapping-dir."),
+        Metric("workload_gpu_unused", "unused", "Whether the job holds no memory on it now."),
+        Metric("workload_gpu_never_used", "never_used", "Whether the job has yet to hold memory on it."),
+    ]),
+    Group("last_ooms", "gpu, owner, cause, outcome", [
+        Metric("workload_last_oom_timestamp_seconds", "time",
+               "When a workload last ran out of memory in this way, for six hours. "
+               "The outcome is fatal, caught or inferred."),
     ]),
     Group("process_info", "pid, name, owner", [
         Metric("process_info", _one, "A GPU process's name and owner."),
@@ -110,8 +152,11 @@ TABLE = [
         Metric("process_gpu_memory_outside_pools_bytes", "outside_pools_bytes",
                "The part outside its reported pools: context, libraries, plain allocations."),
         Metric("process_gpu_utilization_ratio", "utilization_ratio", "Share of time that its kernels ran."),
+        Metric("process_gpu_memory_growth_bytes_per_second", _growth_per_second,
+               "Steady growth of the floor of its live memory. 0 for a sawtooth or a model's loading."),
     ]),
     Group("processes", "pid", [
+        Metric("process_idle_seconds", "idle_seconds", "For how long it has run no kernel on any GPU."),
         Metric("process_host_rss_bytes", "host_rss_bytes", "A GPU process's resident host memory."),
         Metric("process_host_pss_bytes", "host_pss_bytes", "Its proportional set size, with --pss."),
         Metric("process_host_uss_bytes", "host_uss_bytes", "Its unique set size, with --pss."),

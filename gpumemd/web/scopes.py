@@ -2,7 +2,21 @@
 
 from collections.abc import Iterator
 
-from gpumemd.model import Gpu, Holding, MigInstance, Owner, Pool, PoolClient, Process, Snapshot, Workload
+from gpumemd.model import (
+    AllocatedGpu,
+    Gpu,
+    Holding,
+    LastOom,
+    LastXid,
+    MigInstance,
+    Owner,
+    Pool,
+    PoolClient,
+    Process,
+    Snapshot,
+    Workload,
+    WorkloadTotal,
+)
 
 Labels = dict[str, str]
 
@@ -55,8 +69,14 @@ class Scopes:
 
     def gpu_info(self) -> Iterator[tuple[Labels, None]]:
         for labels, gpu in self._gpus:
-            unified = "true" if gpu.unified else None
-            yield labels | _known(name=gpu.name, pci_bus_id=gpu.pci_bus_id, unified=unified), None
+            traits = {"unified": gpu.unified, "numa_node": gpu.numa_node}
+            true_ones = {name: "true" for name, is_true in traits.items() if is_true}
+            yield labels | _known(name=gpu.name, pci_bus_id=gpu.pci_bus_id) | true_ones, None
+
+    def last_xids(self) -> Iterator[tuple[Labels, LastXid]]:
+        for labels, gpu in self._gpus:
+            for xid in gpu.last_xids:
+                yield labels | _known(code=xid.code, kind=xid.kind, meaning=xid.meaning), xid
 
     def ooms(self) -> Iterator[tuple[Labels, int]]:
         yield from ((labels, gpu.oom_events) for labels, gpu in self._gpus)
@@ -68,9 +88,24 @@ class Scopes:
     def mig(self) -> Iterator[tuple[Labels, MigInstance]]:
         return ((labels | {"mig_uuid": each.uuid}, each) for labels, gpu in self._gpus for each in gpu.mig)
 
+    def mig_info(self) -> Iterator[tuple[Labels, None]]:
+        return ((labels | _known(profile=instance.profile), None) for labels, instance in self.mig())
+
     def workloads(self) -> Iterator[tuple[Labels, Workload]]:
         for workload in self._snapshot.workloads:
             yield self._where(workload.gpu, workload.uuid) | _of_owner(workload.owner), workload
+
+    def workload_totals(self) -> Iterator[tuple[Labels, WorkloadTotal]]:
+        return ((_of_owner(total.owner), total) for total in self._snapshot.workload_totals)
+
+    def allocated_gpus(self) -> Iterator[tuple[Labels, AllocatedGpu]]:
+        return (
+            (_known(gpu=each.gpu) | _of_owner(each.owner), each) for each in self._snapshot.allocated_gpus
+        )
+
+    def last_ooms(self) -> Iterator[tuple[Labels, LastOom]]:
+        for oom in self._snapshot.last_ooms:
+            yield _known(gpu=oom.gpu, cause=oom.cause, outcome=oom.outcome) | _of_owner(oom.owner), oom
 
     def process_info(self) -> Iterator[tuple[Labels, None]]:
         return (
