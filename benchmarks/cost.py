@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from benchmarks import cuda_load, exporters, views
+from benchmarks import cuda_load, exporters, sampler_profile, views
 from benchmarks.exporters import PROMETHEUS_HEADERS, Exporter
 from gpumemd.units import GIB, MIB
 
@@ -71,6 +71,7 @@ def measure(processes: int, restless: bool, clients: int, seconds: float) -> Non
             )
         sampler = exporters.cpu_seconds(default.processes()[1].pid) - sampler_before
         print(f"the sampler's share of gpumemd's CPU: {sampler / (default.cpu_seconds() - all_before):.0%}")
+        sampler_profile.measure(min(seconds, 10))
         views.measure(contenders[-1] if clients else default)
 
 
