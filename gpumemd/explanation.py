@@ -1,12 +1,12 @@
 """What is in a job's GPU memory, as the agent found it from inside. None means "not known".
 
 Everything that quotes the job (files, lines, variables, shapes) is under a record's `private` field, which is
-for the job's user, root and the token. `public()` leaves it out.
+for the job's user, root and the token. It is left out of a record's `repr`, and so of every log.
 """
 
 from collections.abc import Sized
-from dataclasses import astuple, dataclass, replace
-from typing import Literal, TypeVar
+from dataclasses import astuple, dataclass, field
+from typing import Literal
 
 LONGEST_QUOTE = 120
 MOST_HOLDERS = 8
@@ -14,6 +14,7 @@ MOST_LINES = 16
 MOST_DIMENSIONS = 8
 MOST_EXPLANATION_BYTES = 16 << 10  # As JSON. It follows from the bounds above.
 LEAST_KEPT = 4  # Fewer tensors are one step's results, not a collection that grows.
+_LEAST_RATIO = 1e-6
 
 Framework = Literal["pytorch", "jax"]
 Phase = Literal["forward", "backward", "optimizer_step", "loading"]
@@ -55,6 +56,10 @@ class TrainingFacts:
     activations_bytes: int = 0  # Saved for backward, and the other tensors of the current pass.
     forward_ratio: float | None = None  # How much of the model the forward pass has been through.
     evaluating: bool = False  # The model is in eval mode.
+
+    def __post_init__(self) -> None:
+        if self.forward_ratio is not None and not _LEAST_RATIO <= self.forward_ratio <= 1:
+            raise ValueError(f"forward_ratio must be between {_LEAST_RATIO} and 1")
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +110,8 @@ class JobInternals:
     where: SourceLine | None = None
     holders: tuple[TensorHolder, ...] = ()
     lines: tuple[LineUsage, ...] = ()
+    advice: str | None = None  # An incident's advice, with names.
+    uid: int | None = None  # Whose job an incident's is. The daemon sets both.
 
     def __post_init__(self) -> None:
         _check_length(MOST_HOLDERS, holders=self.holders)
@@ -121,7 +128,7 @@ class Explanation:
     training: TrainingFacts | None = None
     cut_short: bool = False  # Time ran out among tensors, so holders are larger than they say.
     after_unwinding: bool = False  # It is from the exception, when the failed call had freed its own memory.
-    private: JobInternals | None = None
+    private: JobInternals | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +139,7 @@ class RecordedGrowth:
     seconds: float
     grown_bytes: int
     obstacle: LinesObstacle | None = None
-    private: JobInternals | None = None
+    private: JobInternals | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,11 +151,23 @@ class PeakByLine:
     rounding_bytes: int = 0  # The allocator's blocks are larger than the requests.
     unseen_bytes: int = 0
     obstacle: LinesObstacle | None = None
-    private: JobInternals | None = None
+    private: JobInternals | None = field(default=None, repr=False)
 
 
-_Record = TypeVar("_Record", Explanation, RecordedGrowth, PeakByLine)
+@dataclass(frozen=True, slots=True)
+class GpuContents:
+    """What was asked for, of one framework on one GPU."""
+
+    gpu: int | None = None
+    uuid: str | None = None
+    explanation: Explanation | None = None
+    growth: RecordedGrowth | None = None
+    peak: PeakByLine | None = None
 
 
-def public(record: _Record) -> _Record:
-    return replace(record, private=None)
+@dataclass(frozen=True, slots=True)
+class ProcessContents:
+    pid: int
+    name: str
+    gpus: tuple[GpuContents, ...]
+    snapshot: str | None = None  # The file that `run --lines` saved.

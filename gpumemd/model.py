@@ -4,11 +4,20 @@ GPU capacity = driver-reserved + free + unattributed + sum of processes
 process      = pool used + pool cached + outside pools
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+from gpumemd.explanation import Explanation, JobInternals, Roles
 
 HostMeasure = Literal["estimate", "working_set", "rss", "pss", "uss"]
 """A tree's memory with shared pages counted once, a cgroup's working set, or a sum over the processes."""
+
+
+def as_json(record: Any) -> dict[str, Any]:
+    """What is not known is left out."""
+    return asdict(
+        record, dict_factory=lambda pairs: {name: value for name, value in pairs if value is not None}
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -395,9 +404,22 @@ class Incident:
     capacity_bytes: int | None = None
     used_bytes: int | None = None
     free_bytes: int | None = None
+    roles: Roles | None = None
     simulated: bool = False
     holders: tuple[Holder, ...] | None = None
     timeline: tuple[Series, ...] | None = None
+    explanation: Explanation | None = None
+
+    @property
+    def internals(self) -> JobInternals | None:
+        return self.explanation.private if self.explanation else None
+
+    def for_everyone(self) -> "Incident":
+        return replace(self, explanation=self.explanation and replace(self.explanation, private=None))
+
+    def for_its_user(self) -> "Incident":
+        """With the advice that quotes the job."""
+        return replace(self, advice=(self.internals and self.internals.advice) or self.advice)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,12 +1,14 @@
 """What a client may say, on the socket and over HTTP alike."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import operator
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -19,9 +21,12 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 from pydantic_core.core_schema import ValidationInfo
 
 from gpumemd.errors import Refusal
+from gpumemd.explanation import Explanation, GpuContents
 from gpumemd.protocol import (
     LARGEST_SIZE,
     LONGEST_NAME,
+    LONGEST_RECORDING_SECONDS,
+    MOST_EXPLAINED_POOLS,
     MOST_OOMS,
     MOST_POOLS,
     MOST_PROBLEMS,
@@ -34,6 +39,22 @@ from gpumemd.protocol import (
 def _whole(number: object) -> object:
     """Some languages write every number with a point."""
     return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+def _bounded(record: Any) -> Any:
+    """The records of `gpumemd.explanation` are plain dataclasses, since the agent makes them too."""
+    _check_bounds(dataclasses.astuple(record))
+    return record
+
+
+def _check_bounds(values: tuple[object, ...]) -> None:
+    for value in values:
+        if isinstance(value, tuple):
+            _check_bounds(value)
+        elif isinstance(value, int | float) and not 0 <= value <= LARGEST_SIZE:
+            raise PydanticCustomError("out_of_range", f"numbers must be between 0 and {LARGEST_SIZE}")
+        elif isinstance(value, str) and len(value) > LONGEST_NAME:
+            raise PydanticCustomError("long_text", f"texts may have {LONGEST_NAME} characters")
 
 
 Size = Annotated[int, Field(ge=0, le=LARGEST_SIZE), BeforeValidator(_whole)]
@@ -92,6 +113,7 @@ class OomReport(Strict):
     allocator: Name | None = Field(default=None, description="Its back end, such as `expandable_segments`.")
     outside_pool: bool = Field(default=False, description="It went to the driver, not through the pool.")
     free_bytes: Size | None = Field(default=None, description="What the framework saw free on the GPU.")
+    explanation: Annotated[Explanation, AfterValidator(_bounded)] | None = None
 
 
 class Report(Strict):
@@ -135,6 +157,30 @@ class TrimAnswer(Strict):
     error: Annotated[str, StringConstraints(max_length=1000)] | None = None
 
 
+class ExplainRequest(Strict):
+    seconds: Annotated[float, Field(gt=0, le=LONGEST_RECORDING_SECONDS)] | None = Field(
+        default=None, description="Record for this long, and tell what grew."
+    )
+
+
+class SocketExplainRequest(ExplainRequest):
+    pid: int
+
+
+class IncidentRequest(Strict):
+    id: Name
+
+
+class Contents(Strict):
+    """What an agent found inside its job: on request, and then with the request's `id`, or for `--lines`."""
+
+    id: int = 0
+    gpus: Annotated[
+        list[Annotated[GpuContents, AfterValidator(_bounded)]], Field(max_length=MOST_EXPLAINED_POOLS)
+    ] = []
+    error: Name | None = None
+
+
 class Ending(Strict):
     """The client's process is on its way out."""
 
@@ -150,21 +196,25 @@ class ChildEnded(Strict):
 
 
 class SocketMessage(Report):
-    """On the socket a report can also answer a trim, and a line with `trim` asks for one."""
+    """On the socket a report can also answer the daemon. A line with a request is no report."""
 
     allow_trim: bool = False
     ending: Ending | None = None
     child_ended: ChildEnded | None = None
     trimmed: TrimAnswer | None = None
+    explained: Contents | None = None
+    lines: Contents | None = None
     trim: SocketTrimRequest | None = None
+    explain: SocketExplainRequest | None = None
+    incident: IncidentRequest | None = None
 
     @property
     def is_request(self) -> bool:
-        return self.trim is not None
+        return bool(self.trim or self.explain or self.incident)
 
     @property
-    def reply(self) -> TrimAnswer | None:
-        return self.trimmed
+    def reply(self) -> TrimAnswer | Contents | None:
+        return self.trimmed or self.explained
 
 
 _MOST_ROUNDS = 3

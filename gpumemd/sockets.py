@@ -17,7 +17,7 @@ class Peer(NamedTuple):
     uid: int
 
 
-def peer_of(connection: socket.socket) -> Peer:
+def peer_of(connection: socket.SocketType) -> Peer:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
     return Peer(*struct.unpack("iII", credentials)[:2])
 

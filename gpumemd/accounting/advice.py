@@ -1,6 +1,9 @@
 """The next step for each cause, with the setting's name in the job's framework."""
 
+from gpumemd.accounting import explained_advice
+from gpumemd.accounting.explained_advice import Advice
 from gpumemd.accounting.verdict import Evidence, Verdict
+from gpumemd.explanation import Explanation
 from gpumemd.model import Holder
 from gpumemd.units import format_bytes
 
@@ -30,7 +33,25 @@ HOST_OOM = (
 )
 
 
-def advise(verdict: Verdict, evidence: Evidence) -> str | None:
+def advise(verdict: Verdict, evidence: Evidence, explanation: Explanation | None) -> Advice | None:
+    """What the cause calls for, sharpened by what was in the memory."""
+    plain = _for_cause(verdict, evidence)
+    inside = explanation and explained_advice.advise(explanation, evidence.requested, evidence.room_for_pool)
+    if not (plain and inside) or (verdict.cause == "leak" and not inside.is_the_root):
+        return Advice(plain, plain) if plain else None
+    before = after = ""
+    # What JAX's containers keep may be its weights.
+    needs_room = not inside.is_the_root or evidence.framework == "jax"
+    if verdict.cause == "own_limit" and needs_room and _higher_limit_helps(evidence):
+        after = f" Or raise {_limit_setting(evidence)}."
+    elif verdict.cause in ("neighbor", "outside_pools") or (
+        not inside.is_the_root and (verdict.cause == "fragmentation" or _about_sharing(evidence))
+    ):
+        before = f"{plain} To fit as things are: "
+    return Advice(f"{before}{inside.private}{after}", f"{before}{inside.public}{after}")
+
+
+def _for_cause(verdict: Verdict, evidence: Evidence) -> str | None:
     framework = evidence.framework or ""
     less = _LESS_PER_STEP.get(framework, "smaller batches or inputs")
     match verdict.cause:
@@ -39,7 +60,7 @@ def advise(verdict: Verdict, evidence: Evidence) -> str | None:
         case "fragmentation":
             return _about_fragments(evidence, framework, less)
         case "own_limit":
-            return _about_limit(evidence, framework, less)
+            return _about_limit(evidence, less)
         case "leak":
             return (
                 "Find what each step leaves on the GPU, such as a list of outputs or losses, "
@@ -54,7 +75,7 @@ def advise(verdict: Verdict, evidence: Evidence) -> str | None:
             size = format_bytes(evidence.requested or 0)
             return f"Find the array of {size} and work on it in parts, or make it smaller with {less}."
         case "own_growth":
-            return _about_own_memory(evidence, less)
+            return _about_sharing(evidence) or f"Need less at once, with {less}, or take a larger GPU."
     return None
 
 
@@ -78,9 +99,17 @@ def _about_fragments(evidence: Evidence, framework: str, less: str) -> str:
     )
 
 
-def _about_limit(evidence: Evidence, framework: str, less: str) -> str:
-    setting, needed = _LIMITS.get(framework, "the pool's limit"), evidence.live + (evidence.requested or 0)
-    if evidence.free is not None and needed > evidence.live + evidence.cached + evidence.free:
+def _limit_setting(evidence: Evidence) -> str:
+    return _LIMITS.get(evidence.framework or "", "the pool's limit")
+
+
+def _higher_limit_helps(evidence: Evidence) -> bool:
+    return evidence.free is None or (evidence.requested or 0) <= evidence.cached + evidence.free
+
+
+def _about_limit(evidence: Evidence, less: str) -> str:
+    setting, needed = _limit_setting(evidence), evidence.live + (evidence.requested or 0)
+    if not _higher_limit_helps(evidence):
         return f"Use {less}: it needs {format_bytes(needed)} or more, which no {setting} can give it here."
     least = (
         f" to allow at least {format_bytes(needed)}"
@@ -90,9 +119,10 @@ def _about_limit(evidence: Evidence, framework: str, less: str) -> str:
     return f"Raise {setting}{least}, or use {less}."
 
 
-def _about_own_memory(evidence: Evidence, less: str) -> str:
+def _about_sharing(evidence: Evidence) -> str | None:
+    """Where the job's graphs, or its other processes, took the room."""
     if 2 * evidence.graph_bytes > evidence.live:
         return "Capture fewer or smaller CUDA graphs, or let them share a torch.cuda.graph_pool_handle()."
     if any(not evidence.is_small(each.memory_bytes or 0) for each in evidence.siblings):
-        return f"Give each of the job's processes a GPU of its own (CUDA_VISIBLE_DEVICES), or use {less}."
-    return f"Need less at once, with {less}, or take a larger GPU."
+        return "Give each of the job's processes a GPU of its own (CUDA_VISIBLE_DEVICES), or smaller batches."
+    return None

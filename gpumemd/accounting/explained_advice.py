@@ -14,6 +14,7 @@ _HEADROOM = 0.75  # For fragmentation, and for what the rest of the step needs.
 class Advice(NamedTuple):
     private: str
     public: str  # Quotes nothing from inside the job.
+    is_the_root: bool = False  # It names a mistake that more room would only put off.
 
 
 class _Failure(NamedTuple):
@@ -54,7 +55,7 @@ def _for_all(text: str) -> Advice:
 
 def _naming(holder: TensorHolder, text: str) -> Advice:
     unnamed = "One variable" if holder.kind == "tensor" else f"One {holder.kind}"
-    return Advice(f"`{holder.name}` {text}", f"{unnamed} {text}")
+    return Advice(f"`{holder.name}` {text}", f"{unnamed} {text}", is_the_root=True)
 
 
 def _state_bytes(training: TrainingFacts) -> int:
@@ -121,10 +122,10 @@ def _needless_autograd(failure: _Failure) -> Advice | None:
         "Run the evaluation under torch.no_grad()."
     )
     if kept := _kept_tensors(failure, _DOMINANT / 4):
-        return Advice(f"{text} {kept.private}", f"{text} {kept.public}")
+        return Advice(f"{text} {kept.private}", f"{text} {kept.public}", is_the_root=True)
     if not _graph_keeper(failure) and (share := _share_that_fits(failure)):
         text += f" If this pass does train, use about {share} of the batch."
-    return _for_all(text)
+    return Advice(text, text, is_the_root=True)
 
 
 def _graph_keeper(failure: _Failure) -> TensorHolder | None:

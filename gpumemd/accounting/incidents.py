@@ -10,6 +10,7 @@ from gpumemd.accounting.node import Node
 from gpumemd.accounting.occurrence import Occurrence
 from gpumemd.accounting.scene import Scene, evidence_of
 from gpumemd.accounting.verdict import judge, who
+from gpumemd.explanation import JobInternals
 from gpumemd.model import Holder, Incident
 from gpumemd.sampling.host.records import HostJob, HostKill, HostProcess
 from gpumemd.sampling.readings import remainder
@@ -87,14 +88,23 @@ def judged_incident(node: Node, occurrence: Occurrence, scene: Scene, now: Now) 
         replace(each, role="culprit") if each is verdict.culprit else each
         for each in (*evidence.siblings, *evidence.neighbors)
     )
+    explanation = occurrence.report.explanation if occurrence.report else None
+    next_step = advice.advise(verdict, evidence, explanation)
     return replace(
-        incident,
+        with_explanation(incident, occurrence, next_step.private if next_step else None),
         cause=verdict.cause,
         culprit_pid=verdict.culprit.pid if verdict.culprit else None,
         verdict=f"{incident.verdict[:-1]}: {verdict.reason}.",
-        advice=advice.advise(verdict, evidence),
+        advice=next_step.public if next_step else None,
         holders=_largest_first([evidence.victim, *others]),
     )
+
+
+def with_explanation(incident: Incident, failure: Occurrence, private_advice: str | None = None) -> Incident:
+    if not (failure.client and failure.report and (explanation := failure.report.explanation)):
+        return incident
+    internals = replace(explanation.private or JobInternals(), advice=private_advice, uid=failure.client.uid)
+    return replace(incident, roles=explanation.roles, explanation=replace(explanation, private=internals))
 
 
 def host_incident(kill: HostKill, job: HostJob, stand_in: Holder, used: int | None, now: Now) -> Incident:

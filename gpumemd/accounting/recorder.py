@@ -11,7 +11,7 @@ from gpumemd.accounting.clock import Now
 from gpumemd.accounting.exits import has_settled
 from gpumemd.accounting.fate import STOPPED_FROM_OUTSIDE, Fate, fate_of
 from gpumemd.accounting.history import History
-from gpumemd.accounting.incidents import bare_incident, judged_incident
+from gpumemd.accounting.incidents import bare_incident, judged_incident, with_explanation
 from gpumemd.accounting.joining import process_of
 from gpumemd.accounting.node import RECENT_SECONDS, Node
 from gpumemd.accounting.occurrence import Occurrence, of_exit, of_failed_allocation
@@ -42,6 +42,12 @@ class Case:
     def repeat(self, occurrence: Occurrence, count: int) -> None:
         self.count, self.last, self.has_news = self.count + count, occurrence, True
         self.is_pending = self.first.kind == "oom" and self.fate != "fatal"
+
+    def take_explanation_of(self, again: Occurrence) -> None:
+        """Some failures are explained only once their error has ended the job."""
+        if self.first.report and not self.first.report.explanation:
+            self.first.report = again.report
+            self.incident = self.incident and with_explanation(self.incident, again)
 
     def settle(self, fate: Fate) -> None:
         self.is_pending, self.has_news = False, True
@@ -118,6 +124,7 @@ class Recorder:
         if earlier and was_counted:
             if earlier.count == 1 or earlier.first.at == failure.at:
                 earlier.settle("fatal")
+                earlier.take_explanation_of(failure)
                 return
             earlier.count, earlier.has_news = earlier.count - 1, True
             if earlier.last.at == failure.at:

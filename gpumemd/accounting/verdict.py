@@ -62,6 +62,12 @@ class Evidence:
         return remainder(self.requested, self.free) or 0
 
     @property
+    def room_for_pool(self) -> int | None:
+        """The most that the victim's pool could have held: its limit, or what all else left it."""
+        left = None if self.free is None else self.live + self.cached + self.free
+        return min(filter(None, (self.victim.pool_limit_bytes, left)), default=None)
+
+    @property
     def gpu_had_room(self) -> bool:
         if self.free is None:
             return False
@@ -150,7 +156,8 @@ def _own_limit(evidence: Evidence) -> Verdict | None:
 
 
 def _is_more_than_crumbs(evidence: Evidence) -> bool:
-    return evidence.cached >= max(_CRUMBS_OF_POOL * (evidence.cached + evidence.live), _CRUMBS_BYTES)
+    pools = evidence.cached + evidence.live + _held_by(evidence.siblings)
+    return evidence.cached >= max(_CRUMBS_OF_POOL * pools, _CRUMBS_BYTES)
 
 
 def _outside_pools(evidence: Evidence) -> Verdict | None:
@@ -191,6 +198,12 @@ def _unknown(evidence: Evidence) -> Verdict | None:
         return Verdict("unknown", f"the cause is not known, as {format_bytes(evidence.free or 0)} were free")
     if evidence.victim.memory_bytes is None or evidence.free is None or evidence.usable is None:
         return Verdict("unknown", "the cause is not known, as the driver has no figures for it")
+    seen = evidence.job_bytes + evidence.neighbors_bytes
+    if (unseen := evidence.usable - evidence.free - seen) > seen:
+        return Verdict(
+            "unknown",
+            f"the cause is not known, as {format_bytes(unseen)} were held too briefly to see by whom",
+        )
     return None
 
 

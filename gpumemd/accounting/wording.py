@@ -30,8 +30,8 @@ KINDS = {
     "gpu_lost": KindWording("GPU lost"),
 }
 CAUSES = {
-    "neighbor": CauseWording("neighbour", "a neighbour grew"),
-    "own_growth": CauseWording("own growth", "the job itself grew"),
+    "neighbor": CauseWording("neighbour", "a neighbour's memory"),
+    "own_growth": CauseWording("own growth", "the job's own memory"),
     "leak": CauseWording("leak", "a leak"),
     "outside_pools": CauseWording("outside pools", "memory outside its pools"),
     "fragmentation": CauseWording("fragmentation", "fragmentation"),

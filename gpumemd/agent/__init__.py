@@ -11,7 +11,7 @@ with imports.finder:
     from gpumemd.agent.adapters import pytorch_hooks
     from gpumemd.agent.client import Client
     from gpumemd.agent.failures import Failure
-    from gpumemd.injection import ALLOW_TRIM_VARIABLE, NAME_VARIABLE
+    from gpumemd.injection import ALLOW_TRIM_VARIABLE, LINES_VARIABLE, NAME_VARIABLE
 
 __all__ = ["Client", "register", "report_oom"]
 
@@ -80,6 +80,11 @@ def _on_failure(failure: Failure) -> None:
         client.report_failure(failure)
 
 
+def _on_cuda_start() -> None:
+    if os.environ.get(LINES_VARIABLE) and (client := _latest_client()):
+        client.record_lines()
+
+
 def _on_ending(how: ending.ProcessEnd) -> None:
     if client := _latest_client():
         client.report_ending(how)
@@ -107,6 +112,7 @@ def _at_exit() -> None:
 
 _exit_hooks = ending.ExitHooks(_on_ending)
 pytorch_hooks.hooks.on_failure = _on_failure
+pytorch_hooks.hooks.on_cuda_start = _on_cuda_start
 imports.finder.on_import = _attach_hooks
 os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
 atexit.register(_at_exit)

@@ -76,9 +76,18 @@ class Client:
         self.report_failure(failure)
 
     def report_failure(self, failure: Failure, error: BaseException | None = None) -> None:
-        """Every failure passes here once, in the thread that failed. `error` is set if it ends the job."""
-        if not self.closed:
+        """Every failure passes here, in the thread that failed. `error` is set if it ends the job."""
+        if self.closed:
+            return
+        try:
+            if failure.explanation is None:
+                self._reporter.explainer.explain(failure, error)
+        finally:  # Even after Ctrl-C.
             self._reporter.add_failure(failure)
+
+    def record_lines(self) -> None:
+        """Record PyTorch's allocations from now on, for `gpumemd run --lines`."""
+        self._reporter.record_lines()
 
     def report_ending(self, end: ProcessEnd) -> None:
         """Say how the process ends, and send the failure that it ends of."""
@@ -87,7 +96,7 @@ class Client:
         error, failure = failures.fatal_failure(end.error) or (None, None)
         self._reporter.ending = end.as_json(is_oom=failure is not None)
         if failure and (earlier := failures.same_as(failure, list(self._reporter.recent_failures))):
-            self._reporter.add_failure(earlier.again_as(failure))
+            self.report_failure(earlier.again_as(failure), error)
         elif failure:
             self.report_failure(failure, error)
         elif end.is_abrupt:

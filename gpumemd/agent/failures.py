@@ -17,7 +17,7 @@ from gpumemd.protocol import pool_key
 
 _REPORTED = (
     *("at", "gpu", "requested_bytes", "limit_bytes", "free_bytes"),
-    *("framework", "allocator", "outside_pool", "fatal", "counted"),
+    *("framework", "allocator", "outside_pool", "fatal", "counted", "explanation"),
 )
 # These carry another process's error, which that process reports.
 _RELAYED = {
@@ -40,6 +40,8 @@ class Failure:
     framework: str | None = None
     allocator: str | None = None
     outside_pool = fatal = counted = False
+    explanation: dict[str, Any] | None = None
+    device: int | None = None  # CUDA's ordinal of `gpu`.
     pool: PoolReading | None = None  # The pool that failed, where the failing thread could read it.
     reading: JobReading | None = None  # All pools, once the agent's thread has read them.
 
@@ -62,6 +64,7 @@ class Failure:
         again = copy.copy(self)
         again.fatal = again.counted = True
         again.framework = self.framework or fatal.framework
+        again.device = fatal.device if self.device is None else self.device
         return again
 
     def as_json(self) -> dict[str, Any]:
@@ -102,19 +105,20 @@ def _from_wording(wording: wordings.Wording) -> Failure:
     failure.requested_bytes, failure.free_bytes = wording.requested_bytes, wording.free_bytes
     failure.limit_bytes = wording.limit_bytes
     with contextlib.suppress(Exception):
-        failure.gpu = _gpu(wording.ordinal)
+        _find_gpu(failure, wording.ordinal)
     if wording.framework == pytorch.NAME:
         with contextlib.suppress(Exception):
             failure.allocator = pytorch.allocator(sys.modules["torch"])
     return failure
 
 
-def _gpu(ordinal: int | None) -> str | None:
+def _find_gpu(failure: Failure, ordinal: int | None) -> None:
     """The GPU that the message names, else the only one in use, else the only one that the job can see."""
     if not (cuda := libcuda.started()):
-        return None
+        return
     devices = [ordinal] if ordinal is not None else cuda.devices_in_use() or range(cuda.device_count() or 0)
-    return cuda.uuid(devices[0]) if len(devices) == 1 else None
+    if len(devices) == 1:
+        failure.gpu, failure.device = cuda.uuid(devices[0]), devices[0]
 
 
 def _causes(uncaught: BaseException | None) -> Iterator[BaseException]:

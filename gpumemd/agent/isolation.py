@@ -1,6 +1,7 @@
 """A thread, a lock and a socket that a job cannot trip over, whatever it does with its own."""
 
 import _socket
+import contextlib
 import fcntl
 import os
 import sys
@@ -9,6 +10,7 @@ from _thread import LockType
 from collections.abc import Callable
 
 from gpumemd.agent.imports import unpatched
+from gpumemd.sockets import peer_of
 
 _threads = unpatched("_thread")
 _signals = sys.modules["_signal"]  # Its calls run no Python code, so Ctrl-C cannot land inside one.
@@ -50,6 +52,37 @@ def pause(seconds: float) -> None:
     Bell().wait(seconds)
 
 
+class Stopped(BaseException):
+    """Raised by an errand's `wait`."""
+
+
+Wait = Callable[[float], None]
+
+
+class Errand:
+    """Work in a thread of its own. It must be out of the frameworks before the interpreter shuts down."""
+
+    def __init__(self, work: Callable[[Wait], None]) -> None:
+        self.is_done = False
+        self._stop, self._done = Bell(), Bell()
+        start_unseen_thread(lambda: self._run(work))
+
+    def _run(self, work: Callable[[Wait], None]) -> None:
+        with contextlib.suppress(Stopped):
+            work(self._wait)
+        self.is_done = True
+        self._done.ring()
+
+    def _wait(self, seconds: float) -> None:
+        if self._stop.wait(seconds):
+            raise Stopped
+
+    def stop(self, patience: float) -> None:
+        self._stop.ring()
+        if not self.is_done:
+            self._done.wait(patience)
+
+
 class WarySocket:
     """Non-blocking, and gives its descriptor up if the job has closed it: it may be the job's own by now."""
 
@@ -61,6 +94,9 @@ class WarySocket:
             self._socket.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, buffer_bytes)
             self.buffer_bytes = self._socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF)
             self._socket.connect(path)
+            # Anyone can take an abstract name once its `run` has ended, and reports quote the job.
+            if path.startswith("\0") and peer_of(self._socket).uid not in (0, os.geteuid()):
+                raise ConnectionRefusedError
         except OSError:
             self.close()
             raise

@@ -12,7 +12,7 @@ from gpumemd.injection import RUN_VARIABLE
 from gpumemd.protocol import MOST_OOMS, MOST_REPORT_BYTES
 
 Json = dict[str, Any]
-_EVENTS = ("ooms", "trimmed", "ending")
+_EVENTS = ("ooms", "trimmed", "explained", "lines", "ending")
 _STALLED_SECONDS = 0.5
 
 
@@ -119,6 +119,15 @@ class Link:
 
 
 def encode(report: Json) -> bytes:
+    """Failures matter more than their explanations, which go if the report would be too large."""
+    line = _as_line(report)
+    if len(line) <= MOST_REPORT_BYTES or "ooms" not in report:
+        return line
+    ooms = [{key: value for key, value in oom.items() if key != "explanation"} for oom in report["ooms"]]
+    return _as_line(report | {"ooms": ooms})
+
+
+def _as_line(report: Json) -> bytes:
     # As UTF-8: escaped, a character takes up to 12 bytes, and the longest names would not fit in a report.
     return json.dumps(report, separators=(",", ":"), ensure_ascii=False).encode() + b"\n"
 

@@ -8,6 +8,7 @@ from collections import deque
 from typing import TypeVar
 
 from gpumemd import __version__, sockets
+from gpumemd.agent.explainer import Explainer, Reply
 from gpumemd.agent.failures import Failure
 from gpumemd.agent.inventory import Inventory, JobReading
 from gpumemd.agent.isolation import Bell, new_lock, pause, start_unseen_thread
@@ -30,14 +31,16 @@ class Reporter:
         self.closed = self.announced = self._is_last = False
         self.ending: Json | None = None
         self.inventory = Inventory(self.complain)
+        self.explainer = Explainer(self.complain)
         self.recent_failures: deque[Failure] = deque(maxlen=64)
         self._failures: deque[Failure] = deque()
         self._reading = JobReading(time.monotonic(), [], [])
         self._urgent_reports = RateLimit(per_second=10, burst=100)
         self._early_reports = RateLimit(per_second=5, burst=20)
         self._complaints: set[str] = set()
-        self._daemon = Link(sockets.daemon_paths)
-        self._links = [self._daemon, *links_to_runs()]
+        self._runs = links_to_runs()
+        self._links = [Link(sockets.daemon_paths), *self._runs]
+        self._replies: deque[tuple[Link, Json]] = deque()
         self._running, self._sending = new_lock(), new_lock()
         self._alarm, self._finished = Bell(), Bell()
         self._waiting: deque[Bell] = deque()
@@ -64,6 +67,13 @@ class Reporter:
         elif self._urgent_reports.allow():  # The rest of a flood goes with the next report.
             self.report_now()
 
+    def record_lines(self) -> None:
+        self.explainer.record_lines(lambda lines: self._reply(self._runs, {"lines": lines}))
+
+    def _reply(self, links: list[Link], event: Json) -> None:
+        self._replies.extend((link, event) for link in links)
+        self._alarm.ring()
+
     def report_now(self, seconds: float = _FAILURE_WAIT_SECONDS) -> None:
         """The agent's thread does the reading: the caller may hold a lock that a pool's `read` takes."""
         self._waiting.append(sent := Bell())
@@ -74,7 +84,7 @@ class Reporter:
 
         def send_without_reading() -> None:
             with contextlib.suppress(Exception):
-                self._send(_drain(self._failures), {})
+                self._send(_drain(self._failures))
                 self._flush(seconds)
             sent.ring()
 
@@ -87,6 +97,7 @@ class Reporter:
     def report_last(self) -> None:
         """Send a report that may be the last, and so tells the ending if that is known."""
         try:
+            self.explainer.send_last_lines()
             self._is_last = True
             self.report_now(_EXIT_WAIT_SECONDS)
         finally:
@@ -96,6 +107,7 @@ class Reporter:
         if self.closed:
             return
         try:
+            self.explainer.stop()
             self.report_last()
         finally:
             self.closed = True
@@ -121,8 +133,8 @@ class Reporter:
             return
         while not self.closed and not sys.is_finalizing():
             try:
-                self._obey_daemon()
-                self._report({})
+                self._obey_listeners()
+                self._report()
             except Exception as error:
                 self.complain("cannot report", repr(error))
                 pause(INTERVAL_SECONDS)
@@ -138,22 +150,29 @@ class Reporter:
             if self._early_reports.allow():  # Changes that come faster wait for the next report.
                 return
 
-    def _obey_daemon(self) -> None:
+    def _obey_listeners(self) -> None:
         with self._sending:
-            messages, *_ = [link.receive() for link in self._links]
-        for message in messages:
-            if "error" in message:
-                self.complain("the daemon refused a report", message["error"])
-                self._daemon.resend()
-            elif self.allow_trim and (request := message.get("trim")):
-                answer = self.inventory.trim(request["pool"], request["keep_bytes"])
-                self._report({"trimmed": {"id": request["id"], **answer}})
+            messages = [(link, message) for link in self._links for message in link.receive()]
+        for link, message in messages:
+            self._obey(link, message)
 
-    def _report(self, events: Json) -> None:
+    def _obey(self, link: Link, message: Json) -> None:
+        def reply_as(kind: str, question_id: int) -> Reply:
+            return lambda answer: self._reply([link], {kind: {"id": question_id, **answer}})
+
+        if "error" in message:
+            self.complain("a report was refused", message["error"])
+            link.resend()
+        elif self.allow_trim and (request := message.get("trim")):
+            reply_as("trimmed", request["id"])(self.inventory.trim(request["pool"], request["keep_bytes"]))
+        elif request := message.get("explain"):
+            self.explainer.answer(request.get("seconds"), reply_as("explained", request["id"]))
+
+    def _report(self) -> None:
         waiting = _drain(self._waiting)
         count = len(self._failures)  # Later ones wait for a reading that is newer than they are.
         self._reading = self.inventory.read()
-        self._send(_drain(self._failures, count), events)
+        self._send(_drain(self._failures, count))
         self._flush(_EXIT_WAIT_SECONDS)
         for sent in waiting:
             sent.ring()
@@ -169,12 +188,14 @@ class Reporter:
                 for link in self._links:
                     link.flush()
 
-    def _send(self, failures: list[Failure], events: Json) -> None:
+    def _send(self, failures: list[Failure]) -> None:
         with self._sending:
             reading = self._reading
             self.announced = self.announced or bool(reading.pools or reading.problems or failures)
             if self.closed or not self.announced:
                 return
+            for link, event in _drain(self._replies):
+                link.send(self._state(reading) | event)
             for failure in failures:
                 failure.complete(reading)
             caught = [failure for failure in failures if not failure.fatal]
@@ -188,8 +209,7 @@ class Reporter:
                 for failure in failures
                 if failure.fatal
             ]
-            if events or not reports:
-                reports.append(self._state(reading) | events)
+            reports = reports or [self._state(reading)]
             if self._is_last and self.ending is not None:
                 reports[-1]["ending"] = self.ending
             for link in self._links:

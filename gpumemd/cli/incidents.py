@@ -24,6 +24,7 @@ def incidents(incident_id: str | None, limit: int, url: str, token_file: str | N
     """List incidents with their verdicts, or explain the one with this ID."""
     # Imported here, so that `gpumemd --help` need not wait for rich.
     from gpumemd.accounting.wording import STORE_DOWN
+    from gpumemd.cli.local import with_internals
     from gpumemd.cli.views.incident_text import account, listing
     from gpumemd.cli.views.layout import open_console, show, width_of
     from gpumemd.cli.views.remote import RemoteDaemon
@@ -33,7 +34,7 @@ def incidents(incident_id: str | None, limit: int, url: str, token_file: str | N
         raise click.UsageError("give an ID or filters, not both")
     daemon, console = RemoteDaemon(url, token_file), open_console()
     if incident_id:
-        show(console, account(daemon.incident(incident_id), url, width_of(console)))
+        show(console, account(with_internals(daemon.incident(incident_id)), url, width_of(console)))
         return
 
     found = daemon.incidents(filters | {"limit": limit + 1})

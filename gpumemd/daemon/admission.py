@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections import Counter
 from typing import TYPE_CHECKING, Any, Protocol
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from gpumemd import protocol
 from gpumemd.accounting.clients import TrackedClient
 from gpumemd.errors import Refusal
+from gpumemd.model import Owner
 from gpumemd.ratelimit import RateLimit
 from gpumemd.sockets import Peer
 from gpumemd.watching.feeder import Feeder
@@ -77,6 +79,16 @@ class Admission:
         if permitted := [seat for seat in named if uid in (0, seat.client.uid) or not seat.way_back]:
             return permitted
         raise Refusal(403, f"client {name!r} belongs to another user")
+
+    def may_look_inside(self, asker: TrackedClient, uid: int | None, owner: Owner | None) -> bool:
+        """Pods often share a UID, or all run as root. So a container sees only itself and its namespace."""
+        us, theirs = self._table.find(os.getpid()), asker.owner
+        is_near = not theirs.container_id or any(
+            theirs.container_id == each.container_id
+            or (theirs.namespace and theirs.namespace == each.namespace)
+            for each in filter(None, (owner, us.owner if us else None))
+        )
+        return asker.uid in (0, uid) and is_near
 
     def connect(self, peer: Peer, way_back: WayBack) -> Seat:
         """A socket client, which is who the kernel says it is."""

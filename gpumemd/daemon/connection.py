@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
 from gpumemd import sockets
+from gpumemd.accounting.clients import TrackedClient
 from gpumemd.daemon.admission import Admission, Seat
 from gpumemd.daemon.turns import Turns
 from gpumemd.daemon.watchdog import Watchdog
@@ -28,21 +29,17 @@ MOST_UNREAD_BYTES_PER_USER = 32 * MIB
 _READ_BYTES = 16 * KIB
 _REST_SECONDS = 1.0
 
-Serve = Callable[["SocketMessage", int], Awaitable[object]]
-"""Answers a request, given its sender's UID."""
-
-
-async def _serve_nothing(request: SocketMessage, uid: int) -> object:
-    raise Refusal(404, "only a daemon takes requests")
+Serve = Callable[["SocketMessage", TrackedClient], Awaitable[object]]
+"""Answers a request, given its sender."""
 
 
 @dataclass
 class Switchboard:
-    """What all connections share. With `only_uid`, no other user is let in."""
+    """What all connections share. With `only_uid`, no other user but root is let in."""
 
     admission: Admission
     watchdog: Watchdog
-    serve: Serve = field(default_factory=lambda: _serve_nothing)
+    serve: Serve
     only_uid: int | None = None
     turns: Turns = field(default_factory=Turns)
     unread: Counter[int] = field(default_factory=Counter)
@@ -65,7 +62,7 @@ class Connection(asyncio.BufferedProtocol):
         self._peer = sockets.peer_of(transport.get_extra_info("socket"))
         with self._board.watchdog.guard("admitting a client"):
             try:
-                if self._board.only_uid in (None, self._peer.uid):
+                if self._board.only_uid is None or self._peer.uid in (0, self._board.only_uid):
                     self._seat = self._board.admission.connect(self._peer, self)
             except Refusal as refusal:
                 self._send({"error": str(refusal)})
@@ -182,7 +179,7 @@ class Connection(asyncio.BufferedProtocol):
         elif message.is_request:
             if self._request and not self._request.done():
                 raise Refusal(429, "wait for the answer to the last request")
-            self._request = asyncio.create_task(self._answer(message))
+            self._request = asyncio.create_task(self._answer(message, client))
         elif message.pid is not None:
             raise Refusal(422, "pid: on the socket a client speaks for itself only")
         else:
@@ -193,10 +190,10 @@ class Connection(asyncio.BufferedProtocol):
             if (reply := message.reply) and (answer := self._answers.get(reply.id)) and not answer.done():
                 answer.set_result(reply)
 
-    async def _answer(self, request: SocketMessage) -> None:
+    async def _answer(self, request: SocketMessage, asker: TrackedClient) -> None:
         with self._board.watchdog.guard("answering a request"):
             try:
-                self._send(await self._board.serve(request, self._peer.uid))
+                self._send(await self._board.serve(request, asker))
             except Refusal as refusal:
                 self._send({"error": str(refusal)})
 

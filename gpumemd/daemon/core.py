@@ -1,18 +1,28 @@
 """The engine on an asyncio loop, with its samplers and its socket. The daemon and `run` are built on it."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import socket
 import time
 from collections.abc import AsyncIterator, Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
+from gpumemd.accounting.clients import TrackedClient
 from gpumemd.daemon.admission import Admission
 from gpumemd.daemon.connection import Connection, Switchboard
+from gpumemd.daemon.inquiry import explain_process
 from gpumemd.daemon.supervisor import Supervisor
 from gpumemd.daemon.watchdog import Watchdog
+from gpumemd.errors import Refusal
+from gpumemd.model import as_json
 from gpumemd.sampling.readings import Assignment, DriverFailed, GpuFailed, Message, Sample, Xid
 from gpumemd.watching.feeder import Feeder
+
+if TYPE_CHECKING:
+    from gpumemd.reports import SocketMessage
 
 _LATE_SECONDS = 0.5
 _LAST_READING_SECONDS = 1.5
@@ -33,7 +43,7 @@ class Core:
         self._feeder, self._admission, self._publish = feeder, admission, publish
         self._node = feeder.engine.node
         self.watchdog = Watchdog()
-        self.switchboard = Switchboard(admission, self.watchdog)
+        self.switchboard = Switchboard(admission, self.watchdog, self.serve)
         self._supervisor = Supervisor(assignment, env, self._receive, self.watchdog)
         self._refreshed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -80,6 +90,11 @@ class Core:
             await asyncio.sleep(0)
         while any(seat.way_back and seat.way_back.has_backlog for seat in self._admission.seats.values()):
             await asyncio.sleep(0.001)
+
+    async def serve(self, request: SocketMessage, asker: TrackedClient) -> object:
+        if not (wanted := request.explain):
+            raise Refusal(404, "only a daemon takes this request")
+        return as_json(await explain_process(self._node, self._admission, wanted.pid, wanted.seconds, asker))
 
     def _receive(self, message: Message) -> None:
         with self.watchdog.guard(f"applying a sampler's {type(message).__name__}"):

@@ -11,10 +11,12 @@ from collections.abc import AsyncIterator, Iterator
 import psutil
 
 from gpumemd.accounting import events
+from gpumemd.accounting.clients import TrackedClient
 from gpumemd.accounting.ledger import take_snapshot
 from gpumemd.accounting.options import EngineOptions
 from gpumemd.daemon.admission import Admission
 from gpumemd.daemon.core import Core
+from gpumemd.daemon.inquiry import explain_process
 from gpumemd.daemon.job_mapping import JobMapping
 from gpumemd.daemon.settings import Settings
 from gpumemd.daemon.storage.saver import Saver
@@ -22,7 +24,8 @@ from gpumemd.daemon.storage.store import Store
 from gpumemd.daemon.supervisor import CALL_PATIENCE
 from gpumemd.daemon.trim import Trimmer
 from gpumemd.errors import Refusal
-from gpumemd.model import Host, Job, Series, Snapshot, TrimResult
+from gpumemd.explanation import ProcessContents
+from gpumemd.model import Host, Incident, Job, Series, Snapshot, TrimResult, as_json
 from gpumemd.reports import Report, SocketMessage, TrimRequest
 from gpumemd.sampling.host.table import ProcessTable
 from gpumemd.sampling.readings import Assignment
@@ -104,11 +107,28 @@ class Daemon:
     async def trim_client(self, client_id: str, request: TrimRequest) -> TrimResult:
         return await self._trimmer.trim(self._admission.get(client_id), request)
 
-    async def _serve(self, request: SocketMessage, uid: int) -> object:
-        assert request.trim
-        return {
-            "results": list(map(dataclasses.asdict, await self._trimmer.trim_for_user(request.trim, uid)))
-        }
+    async def explain_process(self, pid: int, seconds: float | None) -> ProcessContents:
+        return await explain_process(self._engine.node, self._admission, pid, seconds, asker=None)
+
+    async def incident(self, incident_id: str) -> Incident:
+        """With what is private to its job."""
+        if found := await self.store.incident(incident_id.strip().lower()):
+            return found
+        raise Refusal(404, f"there is no incident {incident_id!r}")
+
+    async def _serve(self, request: SocketMessage, asker: TrackedClient) -> object:
+        assert asker.uid is not None
+        if request.trim:
+            results = await self._trimmer.trim_for_user(request.trim, asker.uid)
+            return {"results": list(map(dataclasses.asdict, results))}
+        if not request.incident:
+            return await self._core.serve(request, asker)
+        incident = await self.incident(request.incident.id)
+        if not incident.internals:
+            raise Refusal(404, f"incident {incident.id} has no explanation")
+        if not self._admission.may_look_inside(asker, incident.internals.uid, incident.owner):
+            raise Refusal(403, f"incident {incident.id} is of another user's job")
+        return {"explanation": as_json(incident.explanation)}
 
     @property
     def snapshot(self) -> Snapshot:

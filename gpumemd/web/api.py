@@ -7,10 +7,12 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel
 
 from gpumemd import reports
+from gpumemd.accounting.explanation_rows import ViewIncident, with_passage
 from gpumemd.accounting.rows import ViewSnapshot, for_views
 from gpumemd.accounting.series import HISTORY_SECONDS
 from gpumemd.daemon.daemon import Daemon
 from gpumemd.errors import Refusal
+from gpumemd.explanation import ProcessContents
 from gpumemd.model import Exit, Gpu, Host, Incident, Job, PoolClient, Process, Series, TrimResult
 from gpumemd.selection import Selection
 from gpumemd.web.filters import ByGpu, ByOwner, ByTime, only_supported_filters, with_whole_cards
@@ -57,7 +59,7 @@ def _takes(model: type[BaseModel], required: bool) -> dict[str, Any]:
     return {"requestBody": {"required": required, "content": {JSON: {"schema": schema}}}}
 
 
-REQUEST_MODELS: list[type[BaseModel]] = [reports.Report, reports.TrimRequest]
+REQUEST_MODELS: list[type[BaseModel]] = [reports.Report, reports.TrimRequest, reports.ExplainRequest]
 
 
 @router.get("/snapshot", response_model=ViewSnapshot)
@@ -103,6 +105,19 @@ async def process(daemon: TheDaemon, json: TheWriter, pid: int) -> Response:
     if found := next((each for each in daemon.snapshot.processes if each.pid == pid), None):
         return json.record(lambda: found)
     raise Refusal(404, f"no process with PID {pid} is on a GPU; /v1/exited has those that ended")
+
+
+@router.post(
+    "/processes/{pid}/explain",
+    response_model=ProcessContents,
+    openapi_extra=_takes(reports.ExplainRequest, required=False),
+    responses={504: {"model": Problem, "description": "The agent did not answer"}},
+)
+async def explain_process(daemon: TheDaemon, json: TheWriter, pid: int, request: Request) -> Response:
+    """Ask a process's agent what is in its GPU memory, or what grows there. Needs the token."""
+    wanted = reports.parse(reports.ExplainRequest, await _body(request) or b"{}")
+    contents = await daemon.explain_process(pid, wanted.seconds)
+    return json.record(lambda: contents)
 
 
 @router.get("/clients", response_model=list[PoolClient])
@@ -185,14 +200,23 @@ async def job(daemon: TheDaemon, json: TheWriter, job_id: str) -> Response:
 
 @router.get("/incidents", response_model=list[Incident])
 async def incidents(daemon: TheDaemon, json: TheWriter, selection: ByTime) -> Response:
-    """Incidents with their verdicts, but without holders and timeline."""
+    """Incidents with their verdicts, but without holders, timeline and explanation."""
     found = await daemon.store.incidents(selection)
     return json.array(lambda: found)
 
 
-@router.get("/incidents/{incident_id}", response_model=Incident)
-async def incident(daemon: TheDaemon, json: TheWriter, incident_id: str) -> Response:
-    """One incident, with all that was on the GPU and the minute before."""
-    if found := await daemon.store.incident(incident_id.strip().lower()):
-        return json.record(lambda: found)
-    raise Refusal(404, f"there is no incident {incident_id!r}")
+@router.get("/incidents/{incident_id}", response_model=ViewIncident)
+async def incident(
+    daemon: TheDaemon,
+    json: TheWriter,
+    incident_id: str,
+    request: Request,
+    private: Annotated[bool, Query(description="Whether to refuse an answer without the token.")] = False,
+    rows: Annotated[bool, Query(description="Whether to add the explanation in words.")] = False,
+) -> Response:
+    """One incident, with all that was on the GPU and the minute before. The token adds names and lines."""
+    if private and not request.state.has_token:
+        raise request.state.access.demand_token()
+    found = await daemon.incident(incident_id)
+    shown = found.for_its_user() if request.state.has_token else found.for_everyone()
+    return json.record(lambda: with_passage(shown) if rows else shown)

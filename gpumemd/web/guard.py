@@ -23,6 +23,11 @@ class Access:
     token_for_reads: bool = False
     allowed_hosts: tuple[str, ...] = ()
 
+    def demand_token(self) -> Refusal:
+        if not self.token:
+            return Refusal(403, "this needs a token, and the daemon was started without --token-file")
+        return Refusal(401, "this needs the daemon's token, as `Authorization: Bearer TOKEN`")
+
 
 def refusal_response(refusal: Refusal) -> JSONResponse:
     response = JSONResponse({"detail": str(refusal)}, refusal.status)
@@ -53,12 +58,14 @@ class Guard:
 
     def _check(self, scope: Scope) -> Refusal | None:
         headers, is_read = Headers(scope=scope), scope["method"] in ("GET", "HEAD")
-        if self._has_token(headers.get("authorization", ""), is_read):
+        has_token = self._has_token(headers.get("authorization", ""), is_read)
+        scope["state"] = {"has_token": has_token, "access": self._access}  # A route may tell the token more.
+        if has_token:
             return None
         if not is_read and not self._access.token:
             return Refusal(403, "writes over HTTP are off; start the daemon with --token-file")
         if not is_read or self._access.token_for_reads:
-            return Refusal(401, "this needs the daemon's token, as `Authorization: Bearer TOKEN`")
+            return self._access.demand_token()
         # A foreign page can point its own name at 127.0.0.1, and the browser then lets it read the answer.
         local = _address(scope["server"][0])
         if local and local.is_loopback and not self._is_ours(headers.get("host", "localhost")):

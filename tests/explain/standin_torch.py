@@ -2,11 +2,16 @@
 
 import contextlib
 import itertools
+import math
 import sys
 from collections import Counter, deque
 from types import ModuleType, SimpleNamespace
 
 _addresses = itertools.count(1)
+
+
+class OutOfMemoryError(RuntimeError):
+    pass
 
 
 class Allocator:
@@ -16,8 +21,28 @@ class Allocator:
         self.memory, self.blocks, self.trace = self, {}, None
         self.live = self.peak = self.graph_pool = self.snapshots = 0
         self.counts = Counter()
+        self.capacity, self.observers, self.at_start = math.inf, [], None
+        self._tls = SimpleNamespace(is_initializing=False)
+
+    def _lazy_call(self, call):
+        call() if self.at_start is None else self.at_start.append(call)
+
+    def _start(self):
+        self._tls.is_initializing = True
+        for call in self.at_start:
+            call()
+        self._tls.is_initializing, self.at_start = False, None
+
+    def _fail(self, size):
+        for observer in self.observers:
+            observer(0, size, self.capacity, 50 << 30)
+        raise OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size >> 20}.00 MiB.")
 
     def allocate(self, size):
+        if self.at_start is not None:
+            self._start()
+        if self.live + size > self.capacity:
+            self._fail(size)
         frames, frame = [], sys._getframe(1)
         while frame and self.trace is not None:
             if (code := frame.f_code).co_filename != __file__:
@@ -41,7 +66,7 @@ class Allocator:
             self.trace.append({**block, "action": action})
 
     def is_initialized(self):
-        return True
+        return self.at_start is None
 
     def device_count(self):
         return 1
@@ -50,6 +75,8 @@ class Allocator:
         return "native"
 
     def memory_stats_as_nested_dict(self, device):
+        if not self.is_initialized():
+            return {}
         sizes = {"all": {"current": self.live, "peak": self.peak}}
         return {
             **dict.fromkeys(("allocated_bytes", "requested_bytes", "reserved_bytes"), sizes),
@@ -83,6 +110,7 @@ class Storage:
     device = SimpleNamespace(type="cuda", index=0)
 
     def __init__(self, size):
+        self._cdata = None
         self._size, self._allocator = size, sys.modules["torch"].cuda
         self._cdata = self._allocator.allocate(size)
 
@@ -90,7 +118,8 @@ class Storage:
         return self._size
 
     def __del__(self):
-        self._allocator.free(self._cdata)
+        if self._cdata:
+            self._allocator.free(self._cdata)
 
 
 class Tensor:
@@ -105,11 +134,13 @@ class Tensor:
         "shape",
     )
 
-    def __init__(self, size=0, *, view_of=None, grad_fn=None):
-        self._storage = view_of._storage if view_of else Storage(size)
+    def __new__(cls, size=0, *, view_of=None, grad_fn=None):
+        storage = view_of._storage if view_of else Storage(size)  # If this fails, there is no tensor.
+        self = super().__new__(cls)
+        self._storage, self.shape = storage, (size // 4,)
         self.grad, self.grad_fn, self.is_leaf = None, grad_fn, grad_fn is None
-        self.requires_grad = grad_fn is not None or type(self) is Parameter
-        self.shape = (size // 4,)
+        self.requires_grad = grad_fn is not None or cls is Parameter
+        return self
 
     def untyped_storage(self):
         return Tensor._storage.__get__(self)
@@ -154,5 +185,14 @@ def make():
         _FunctionBase=type("FunctionBase", (), {}),
         _current_graph_task_id=lambda: -1,
         _cuda_isHistoryEnabled=lambda: torch.cuda.trace is not None,
+        _cuda_attach_out_of_memory_observer=torch.cuda.observers.append,
     )
     return torch
+
+
+def install(uuid, capacity):
+    """For a whole process. CUDA starts at the first allocation, and the pool is limited to `capacity`."""
+    torch = make()
+    torch.cuda.capacity, torch.cuda.at_start = capacity, []
+    torch.cuda.get_device_properties = lambda _: SimpleNamespace(uuid=uuid[4:], total_memory=80 << 30)
+    sys.modules.update({"torch": torch, "torch.cuda": torch.cuda})

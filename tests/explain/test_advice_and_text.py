@@ -5,19 +5,21 @@ from dataclasses import replace
 import pytest
 
 from gpumemd.accounting.explained_advice import advise
-from gpumemd.cli.explanation_text import failure_lines, growth_lines, peak_lines
+from gpumemd.cli.explanation_text import failure_lines, process_lines
 from gpumemd.explanation import (
     Explanation,
+    GpuContents,
     JobInternals,
     LineUsage,
     PeakByLine,
+    ProcessContents,
     RecordedGrowth,
     Roles,
     SourceLine,
     TensorHolder,
     TrainingFacts,
-    public,
 )
+from gpumemd.model import Incident
 from gpumemd.units import GIB
 
 WHERE = SourceLine("train.py", 34, "validate")
@@ -75,27 +77,36 @@ def test_thin_evidence_gets_no_advice(explanation, requested):
     assert advise(explanation, requested * GIB, 80 * GIB) is None
 
 
-def test_a_failure_in_four_lines_and_without_its_private_part():
+def test_a_failure_in_few_lines_and_without_its_private_part():
     explanation = explained("forward", (1, 1, 2, 5, 70), HISTORY)
-    assert failure_lines("train.py (PID 4711)", "GPU 0", explanation, 2 * GIB, "Keep less.") == [
+    about = {
+        "gpu": 0,
+        "pid": 4711,
+        "name": "train.py",
+        "requested_bytes": 2 * GIB,
+        "explanation": explanation,
+    }
+    incident = Incident(id="a", kind="oom", time=0, last_time=0, verdict="", **about)
+    assert failure_lines(incident) == [
         "train.py (PID 4711) ran out of memory on GPU 0 in the forward pass, at train.py:42, "
         "asking for 2.0 GiB.",
         "  parameters 1.0 GiB, gradients 1.0, optimizer 2.0, saved for backward 5.0, other tensors 70.0",
         "  70.0 GiB  history, a list of 67 items, in validate (train.py:34)",
-        "Keep less.",
     ]
-    assert "train.py" not in repr(public(explanation))
-    heading, _ = failure_lines("It", "GPU 0", public(explanation), None, None)
-    assert heading == "It ran out of memory on GPU 0 in the forward pass."
+    assert "history" not in repr(incident)
+    heading, _, note = failure_lines(replace(incident, fatal=False, name=None, pid=None).for_everyone())
+    assert heading == "A process caught a failed allocation on GPU 0 in the forward pass, asking for 2.0 GiB."
+    assert "for the job's user" in note
 
 
 def test_growth_and_peaks_by_line_with_names_kept_as_text():
     private = JobInternals(lines=(LineUsage(replace(WHERE, file="a\x1b.py"), 10 * GIB, 2),))
-    assert growth_lines("It", "GPU 0", RecordedGrowth("pytorch", 10, 10 * GIB, None, private)) == [
-        "It grew by 10.0 GiB on GPU 0 in 10 s.",
+    growth = GpuContents(0, growth=RecordedGrowth("pytorch", 10, 10 * GIB, None, private))
+    peak = GpuContents(1, peak=PeakByLine(11 * GIB, unseen_bytes=GIB, private=private))
+    assert process_lines(ProcessContents(7, "It", (growth, peak))) == [
+        "It (PID 7) grew by 10.0 GiB on GPU 0 in 10 s.",
         "  +10.0 GiB  a\\x1b.py:34 in validate, 2 allocations",
-    ]
-    assert peak_lines("It", "GPU 0", PeakByLine(11 * GIB, unseen_bytes=GIB, private=private))[1:] == [
+        "It (PID 7) had 11.0 GiB live at its peak on GPU 1.",
         "  10.0 GiB  a\\x1b.py:34 in validate, 2 allocations",
         "   1.0 GiB  not seen",
     ]

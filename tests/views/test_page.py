@@ -178,7 +178,7 @@ def test_an_incident_has_its_own_link_timeline_and_table(node, gpu, daemon, page
     view = page.locator("#incident")
     expect(view.locator("h1")).to_have_text(incident["verdict"])
     expect(view.locator("header .chip")).to_have_text(
-        ["Out of memory", "GPU 0", "A neighbour grew", "Simulated"]
+        ["Out of memory", "GPU 0", "A neighbour's memory", "Simulated"]
     )
     expect(view.locator(".summit")).to_have_text(["peak 79.0 GiB", "peak 19.0 GiB"])
     expect(view.locator("figcaption bdi")).to_have_text(["finetune.py", "sweep.py", "live", "cached"])

@@ -17,6 +17,7 @@ from gpumemd.protocol import LARGEST_SIZE
 class PytorchHooks:
     def __init__(self) -> None:
         self.on_failure: Callable[[Failure], None] = lambda failure: None
+        self.on_cuda_start: Callable[[], None] = lambda: None
         self.attached = self._queued = False
 
     def attach_when_cuda_starts(self) -> None:
@@ -36,6 +37,8 @@ class PytorchHooks:
         for attach in (self._attach_observer, _keep_peaks_at_reset, graph_pools.has_graphs):
             with contextlib.suppress(Exception):  # The async back end has no observers.
                 attach(sys.modules["torch"])
+        with contextlib.suppress(Exception):
+            self.on_cuda_start()
 
     def _attach_observer(self, torch: Any) -> None:
         # Before 2.1 observers are called with the allocator's lock held, so any reading would deadlock.
@@ -44,7 +47,7 @@ class PytorchHooks:
 
     def _observe(self, device: int, requested: int, allowed: int, free: int) -> None:
         torch, failure = sys.modules["torch"], Failure()
-        failure.framework, failure.free_bytes = pytorch.NAME, free
+        failure.framework, failure.device, failure.free_bytes = pytorch.NAME, device, free
         failure.requested_bytes = min(requested, LARGEST_SIZE)
         with contextlib.suppress(Exception):
             failure.gpu, failure.allocator = pytorch.uuid(torch, device), pytorch.allocator(torch)

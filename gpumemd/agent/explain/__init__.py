@@ -8,8 +8,9 @@ from dataclasses import asdict
 from typing import Any
 
 from gpumemd.agent.explain import growth, moments
-from gpumemd.agent.explain.pause import FailureBudget, job_paused
+from gpumemd.agent.explain.pause import FailureBudget, job_paused, sleep
 from gpumemd.agent.explain.peak import POLL_SECONDS, PeakRecorder
+from gpumemd.agent.isolation import Wait
 
 __all__ = ["POLL_SECONDS", "PeakRecorder", "explain_error", "explain_failure", "explain_now", "record_growth"]
 
@@ -36,6 +37,6 @@ def explain_now() -> list[tuple[int, dict[str, Any]]]:
         return [(device, asdict(explanation)) for device, explanation in moments.at_present()]
 
 
-def record_growth(seconds: float) -> list[tuple[int, dict[str, Any]]]:
-    """Blocks for that long, then gives a `RecordedGrowth` for each framework on each device."""
-    return [(device, asdict(grown)) for device, grown in growth.watch(seconds)]
+def record_growth(seconds: float, wait: Wait = sleep) -> list[tuple[int, dict[str, Any]]]:
+    """Waits that long, then gives a `RecordedGrowth` for each framework on each device."""
+    return [(device, asdict(grown)) for device, grown in growth.watch(seconds, wait)]

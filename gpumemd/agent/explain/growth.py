@@ -5,16 +5,16 @@ only what rose in their lowest ones, and was still rising in the second half, ha
 """
 
 import contextlib
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from gpumemd.agent.explain import jax, moments
-from gpumemd.agent.explain.pause import LOOK_SECONDS, job_paused, sleep
+from gpumemd.agent.explain.pause import LOOK_SECONDS, job_paused
 from gpumemd.agent.explain.tally import by_line
 from gpumemd.agent.explain.torch_allocator import TorchAllocator, line_of, live_blocks
+from gpumemd.agent.isolation import Wait, new_lock
 from gpumemd.explanation import (
     MOST_LINES,
     Framework,
@@ -25,13 +25,13 @@ from gpumemd.explanation import (
     SourceLine,
     TensorHolder,
 )
+from gpumemd.protocol import LONGEST_RECORDING_SECONDS
 
-LONGEST_SECONDS = 600
 _READINGS = 6
 _SHARE_OF_READINGS = 0.1  # Of the whole time, for each of the three rounds.
 _EVENTS = 1  # Live blocks keep their frames without a trace. A longer one shows that the job took over.
 
-_one_at_a_time = threading.Lock()
+_one_at_a_time = new_lock()
 Pool = tuple[Framework, int]
 
 
@@ -53,23 +53,23 @@ class _Round:
         return min(readings, key=lambda line: line.size_bytes, default=nothing)
 
 
-def watch(seconds: float) -> list[tuple[int, RecordedGrowth]]:
-    if not 0 < seconds <= LONGEST_SECONDS:
-        raise ValueError(f"a recording lasts up to {LONGEST_SECONDS} seconds")
+def watch(seconds: float, wait: Wait) -> list[tuple[int, RecordedGrowth]]:
+    if not 0 < seconds <= LONGEST_RECORDING_SECONDS:
+        raise ValueError(f"a recording lasts up to {LONGEST_RECORDING_SECONDS} seconds")
     if not _one_at_a_time.acquire(blocking=False):
         raise RuntimeError("the job is being recorded already")
     try:
-        return _watch(TorchAllocator.started(), seconds)
+        return _watch(TorchAllocator.started(), seconds, wait)
     finally:
         _one_at_a_time.release()
 
 
-def _watch(allocator: TorchAllocator | None, seconds: float) -> list[tuple[int, RecordedGrowth]]:
+def _watch(allocator: TorchAllocator | None, seconds: float, wait: Wait) -> list[tuple[int, RecordedGrowth]]:
     began, rounds = time.monotonic(), []
     with _recording(allocator):
         for share in (0, (1 - _SHARE_OF_READINGS) / 2, 1 - _SHARE_OF_READINGS):
-            sleep(max(0, began + share * seconds - time.monotonic()))
-            rounds.append(_read_round(allocator, seconds * _SHARE_OF_READINGS))
+            wait(max(0, began + share * seconds - time.monotonic()))
+            rounds.append(_read_round(allocator, seconds * _SHARE_OF_READINGS, wait))
         obstacle = allocator.obstacle() if allocator else None
     return [
         (pool[1], _compare(pool[0], seconds, obstacle, *(each[pool] for each in rounds)))
@@ -95,14 +95,14 @@ def _recording(allocator: TorchAllocator | None) -> Iterator[None]:
             TorchAllocator.recordings -= 1
 
 
-def _read_round(allocator: TorchAllocator | None, seconds: float) -> defaultdict[Pool, _Round]:
+def _read_round(allocator: TorchAllocator | None, seconds: float, wait: Wait) -> defaultdict[Pool, _Round]:
     pools: defaultdict[Pool, _Round] = defaultdict(_Round)
     end = time.monotonic() + seconds
     for _ in range(_READINGS):
         before = time.monotonic()
         with job_paused():
             _read_lines(allocator, pools)
-        sleep(max(seconds / _READINGS, time.monotonic() - before))
+        wait(max(seconds / _READINGS, time.monotonic() - before))
         if time.monotonic() > end:
             break
     with job_paused():
@@ -134,7 +134,7 @@ def _compare(
     middle: _Round,
     end: _Round,
 ) -> RecordedGrowth:
-    grown = min(end.live, default=0) - min(start.live, default=0)
+    grown = max(0, min(end.live, default=0) - min(start.live, default=0))
     lines, holders = [], []
     for where in end.lines[-1] if end.lines and grown > 0 else ():
         first, half, last = (each.lowest(where) for each in (start, middle, end))

@@ -1,11 +1,11 @@
 """Records PyTorch's allocations throughout, and tells what was live at the peak.
 
 The trace is a ring, and copying it holds the job. So it is copied only when a new peak is about to drop out
-of it, and at the end.
+of it or has stood for a while, and at the end.
 """
 
 import pickle
-import threading
+import time
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -13,10 +13,12 @@ from typing import Any
 from gpumemd.agent.explain.pause import job_paused
 from gpumemd.agent.explain.tally import by_line
 from gpumemd.agent.explain.torch_allocator import Block, Snapshot, TorchAllocator, line_of, live_blocks
+from gpumemd.agent.isolation import new_lock
 from gpumemd.explanation import MOST_LINES, JobInternals, LinesObstacle, LineUsage, PeakByLine
 
 POLL_SECONDS = 0.05
 EVENTS = 50_000
+_STANDING_SECONDS = 3.0  # A job that is killed can tell only what was copied before.
 _WORTH_A_COPY = 1.002  # A peak that only creeps up is not copied again for each few bytes.
 
 
@@ -26,7 +28,16 @@ class _DevicePeak:
     requested: int = 0
     events: int = 0  # At the last poll.
     rose_after: int | None = None  # The count of events before a peak that has not been copied yet.
+    rose_at: float = 0.0
     lines: list[LineUsage] = field(default_factory=list)
+
+    @property
+    def is_due(self) -> bool:
+        if self.rose_after is None:
+            return False
+        return (
+            self.events - self.rose_after > EVENTS / 2 or time.monotonic() > self.rose_at + _STANDING_SECONDS
+        )
 
     @property
     def explained(self) -> int:
@@ -39,7 +50,7 @@ class PeakRecorder:
     def __init__(self, torch: Any, snapshot_path: str | None = None) -> None:
         self._allocator, self._path = TorchAllocator(torch), snapshot_path
         self._peaks: defaultdict[int, _DevicePeak] = defaultdict(_DevicePeak)
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._saved_bytes = -1
         self.save_error: str | None = None
         self._obstacle: LinesObstacle | None = self._allocator.obstacle()
@@ -47,15 +58,16 @@ class PeakRecorder:
             self._allocator.start_recording(EVENTS)
             TorchAllocator.recordings += 1
 
-    def poll(self) -> None:
+    def poll(self) -> bool:
+        """Whether it has explained a new peak."""
         with self._lock:
             self._read_peaks()
-            pending = (peak for peak in self._peaks.values() if peak.rose_after is not None)
-            if any(peak.events - (peak.rose_after or 0) > EVENTS / 2 for peak in pending):
+            if is_due := any(peak.is_due for peak in self._peaks.values()):
                 self._copy_trace()
+            return is_due
 
     def finish(self) -> list[tuple[int, dict[str, Any]]]:
-        """A `PeakByLine` for each device's ordinal."""
+        """A `PeakByLine` for each device's ordinal, so far."""
         with self._lock:
             self._read_peaks()
             if any(peak.rose_after is not None for peak in self._peaks.values()):
@@ -68,7 +80,7 @@ class PeakRecorder:
             peak.allocated = max(peak.allocated, stats["allocated_bytes"]["all"]["peak"])
             requested = stats["requested_bytes"]["all"]["peak"]
             if requested > peak.requested and requested > peak.explained * _WORTH_A_COPY:
-                peak.rose_after = peak.events
+                peak.rose_after, peak.rose_at = peak.events, time.monotonic()
             peak.requested = max(peak.requested, requested)
             blocks, segments = stats["allocation"]["all"], stats["segment"]["all"]
             # A free is two events: asked for, and completed.
@@ -99,7 +111,7 @@ class PeakRecorder:
                 with open(self._path, "wb") as file:
                     pickle.dump(snapshot, file)
             except OSError as error:
-                self.save_error = str(error)
+                self.save_error = f"cannot write the snapshot: {error.strerror}"
 
     def _summary(self, peak: _DevicePeak) -> PeakByLine:
         requested = max(peak.requested, peak.explained)

@@ -34,7 +34,8 @@ class TorchAllocator:
 
     def devices(self) -> list[int]:
         """Those that the job has used. Asking about the others creates no context."""
-        return [d for d in range(self._torch.cuda.device_count()) if self.figure(d, "reserved_bytes", "peak")]
+        count = self._torch.cuda.device_count() if self._torch.cuda.is_initialized() else 0
+        return [device for device in range(count) if self.figure(device, "reserved_bytes", "peak")]
 
     def stats(self, device: int) -> dict[str, Any]:
         return dict(self._torch.cuda.memory_stats_as_nested_dict(device))

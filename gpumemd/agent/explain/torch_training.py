@@ -84,7 +84,7 @@ def _forward_ratio(found: TorchTensors, running: list[object]) -> float | None:
     for module in running:
         if inside := [i for i, (_, parents) in enumerate(layers) if id(module) in parents]:
             done = sum(widths[: inside[0]]) + sum(widths[i] for i in inside) / 2
-            return round(done / sum(widths), 4) if done else None
+            return (round(done / sum(widths), 4) or None) if done else None
     return None
 
 

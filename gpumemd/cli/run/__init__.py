@@ -12,13 +12,27 @@ import click
 from gpumemd import sockets
 from gpumemd.cli.options import PATH, duration
 from gpumemd.cli.run.command import Outcome, RunningCommand, environment_as_given, exit_like
+from gpumemd.cli.run.lines import FLAG, CommandWithLines
 from gpumemd.cli.run.relay import Relay
-from gpumemd.injection import ALLOW_TRIM_VARIABLE, NAME_VARIABLE, RUN_VARIABLE, python_path
+from gpumemd.injection import (
+    ALLOW_TRIM_VARIABLE,
+    LINES_VARIABLE,
+    NAME_VARIABLE,
+    RUN_VARIABLE,
+    SNAPSHOT_VARIABLE,
+    python_path,
+)
 from gpumemd.watching.messages import TreeMeasure, Watch
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(cls=CommandWithLines, context_settings={"allow_interspersed_args": False})
 @click.option("--json", "json_file", type=PATH, help="Also save the report to this file.")
+@click.option(
+    FLAG,
+    metavar="[FILE]",
+    help="Record PyTorch's allocations, and show what was live at the peak by line. "
+    "FILE gets a snapshot for memory_viz.",
+)
 @click.option("--interval", type=duration("1ms", "1m"), default="5ms", help="Time between samples.")
 @click.option(
     "--host",
@@ -31,6 +45,7 @@ from gpumemd.watching.messages import TreeMeasure, Watch
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
     json_file: Path | None,
+    lines: str | None,
     interval: float,
     host: TreeMeasure,
     name: str | None,
@@ -38,22 +53,33 @@ def run(
     command: tuple[str, ...],
 ) -> None:
     """Run COMMAND, then print the peak GPU and host memory of all its processes."""
+    snapshot = PATH.convert(lines, None, None) if lines else None
+    # Now, not after hours of work.
     if json_file and (
         json_file.is_dir() or not os.access(json_file if json_file.exists() else json_file.parent, os.W_OK)
     ):
-        raise click.UsageError(f"cannot write the report to {json_file}")  # Now, not after hours of work.
+        raise click.UsageError(f"cannot write the report to {json_file}")
+    if snapshot and not (
+        os.access(snapshot.parent, os.W_OK) and (snapshot.is_file() or not snapshot.exists())
+    ):
+        raise click.UsageError(f"cannot write the snapshot to {snapshot}")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     relay = Relay(command)
     # Imported after the forks, which so stay small.
     from gpumemd.cli.run.observer import Observer
     from gpumemd.cli.run.text import as_text
+    from gpumemd.model import as_json
 
-    observer = Observer(Watch(os.getpid(), itself=False, descendants=True, interval=interval, host=host))
+    observer = Observer(
+        Watch(os.getpid(), itself=False, descendants=True, interval=interval, host=host), snapshot
+    )
     environment = environment_as_given() | {
         "PYTHONPATH": python_path(os.environ),
         RUN_VARIABLE: f"{os.environ.get(RUN_VARIABLE, '')} {observer.socket_name}".strip(),
         **({NAME_VARIABLE: name} if name else {}),
         **({ALLOW_TRIM_VARIABLE: "1"} if allow_trim else {}),
+        **({LINES_VARIABLE: "1"} if lines is not None else {}),
+        **({SNAPSHOT_VARIABLE: str(snapshot)} if snapshot else {}),
     }
     observer.start()
     try:
@@ -68,10 +94,14 @@ def run(
     _tell_daemon(running.pid, outcome)
 
     report = observer.finish(running.pid, outcome)
-    text = as_text(report) if report else "gpumemd: there is no report, as watching the command failed"
+    text = (
+        as_text(report, wants_lines=lines is not None)
+        if report
+        else "gpumemd: there is no report, as watching the command failed"
+    )
     try:
         if json_file and report:
-            json_file.write_text(json.dumps(report, indent=2) + "\n")
+            json_file.write_text(json.dumps(report, indent=2, default=as_json) + "\n")
     except OSError as error:
         text += f"\ngpumemd: cannot write {json_file}: {error.strerror}"
     with contextlib.suppress(OSError):

@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 from concurrent.futures import Future
+from pathlib import Path
 
 from gpumemd.accounting.options import EngineOptions
 from gpumemd.cli.run.command import Outcome
@@ -32,9 +33,9 @@ _LONGEST_USUAL_GAP_SECONDS = 1.0
 
 
 class Observer:
-    def __init__(self, order: Watch) -> None:
+    def __init__(self, order: Watch, snapshot: Path | None) -> None:
         self.socket_name = f"gpumemd-run-{os.urandom(8).hex()}"
-        self._order = order
+        self._order, self._snapshot = order, snapshot
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind("\0" + self.socket_name)  # Abstract, so that nothing is left behind.
         self._listener.listen(socket.SOMAXCONN)
@@ -75,7 +76,7 @@ class Observer:
         options = EngineOptions(interval=interval, peak_window=math.inf, simulated=bool(simulator))
         feeder = Feeder(options, ProcessTable(procfs_of(simulator), Owners()))
         watch = TreeWatch(feeder, order)
-        log = RunLog(feeder, watch)
+        log = RunLog(feeder, watch, self._snapshot)
         assignment = Assignment(interval, order.interval, False, CALL_PATIENCE, sensors=False)
         core = Core(feeder, Admission(feeder), assignment, {}, log.take_records)
         core.switchboard.only_uid = os.geteuid()

@@ -1,8 +1,8 @@
 """Gathers what the engine tells of the command into its report."""
 
-import dataclasses
 import signal
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpumemd.accounting import events
@@ -10,13 +10,16 @@ from gpumemd.accounting.clients import TrackedClient, TrackedPool
 from gpumemd.accounting.joining import place
 from gpumemd.accounting.series import Outline
 from gpumemd.cli.run.command import Outcome
+from gpumemd.cli.run.lines import with_snapshots
+from gpumemd.daemon.inquiry import on_their_gpus
+from gpumemd.explanation import ProcessContents
 from gpumemd.model import Incident
 from gpumemd.sampling.readings import highest
 from gpumemd.watching.feeder import Feeder
 from gpumemd.watching.messages import ProcessPeak
 from gpumemd.watching.tree_watch import TreeWatch
 
-Json = dict[str, Any]
+Json = dict[str, Any]  # With records in it, until it is saved.
 
 MOST_INCIDENTS = 100
 _MOST_PROBLEMS = 32
@@ -33,8 +36,9 @@ class PoolPeak(NamedTuple):
 
 
 class RunLog:
-    def __init__(self, feeder: Feeder, watch: TreeWatch) -> None:
-        self._engine, self._watch = feeder.engine, watch
+    def __init__(self, feeder: Feeder, watch: TreeWatch, snapshot: Path | None) -> None:
+        self._engine, self._watch, self._snapshot = feeder.engine, watch, snapshot
+        self._lines: dict[int, ProcessContents] = {}
         self._pools: dict[int, dict[tuple[str, str | None], PoolPeak]] = {}
         self._names: dict[int, str] = {}
         self._ranks: dict[int, int] = {}
@@ -48,8 +52,8 @@ class RunLog:
     def _hear(self, event: events.Event) -> None:
         match event:
             case events.PoolsChanged(client) if client.report:
-                if len(self._problems) < _MOST_PROBLEMS:
-                    self._problems |= dict.fromkeys(client.report.problems)
+                self._note_problems(client.report.problems)
+                self._note_lines(client)
                 # Processes that run side by side may all be at their peaks at once.
                 peaks = [own.peak_used for each in self._engine.registry for own in each.sums.values()]
                 self._peak_live = highest(self._peak_live, sum(peaks) if peaks else None)
@@ -60,6 +64,17 @@ class RunLog:
             case events.ProcessAppeared(process) if process.host and process in self._watch.job.processes:
                 self._ranks |= {} if process.host.rank is None else {process.pid: process.host.rank}
                 self._workers |= {process.pid} if process.host.worker else set()
+
+    def _note_problems(self, problems: list[str]) -> None:
+        if len(self._problems) < _MOST_PROBLEMS:
+            self._problems |= dict.fromkeys(problems)
+
+    def _note_lines(self, client: TrackedClient) -> None:
+        lines, pid = getattr(client.report, "lines", None), client.pid or 0
+        if lines and lines.gpus:
+            self._lines[pid] = ProcessContents(pid, client.name, on_their_gpus(self._engine.node, lines))
+        if lines and lines.error:
+            self._note_problems([lines.error])
 
     def _keep(self, client: TrackedClient, pool: TrackedPool) -> None:
         report, now, pid = pool.report, self._engine.now.monotonic, client.pid or 0
@@ -79,7 +94,7 @@ class RunLog:
         """Other programs' ends on the same GPU are not this run's concern."""
         for incident in self._engine.take_records().incidents:
             if incident.kind != "suspected_oom" or incident.job_id == self._watch.job.tally.id:
-                self._incidents[incident.id] = incident
+                self._incidents[incident.id] = incident.for_its_user()
         while len(self._incidents) > MOST_INCIDENTS:
             del self._incidents[
                 min(self._incidents.values(), key=lambda each: (bool(each.fatal), each.time)).id
@@ -94,6 +109,7 @@ class RunLog:
         retries = [pool.retried_allocations for pool in pools if pool.retried_allocations is not None]
         has_exact_mark = peaks.host_measure in ("estimate", "rss")
         incidents = sorted(self._incidents.values(), key=lambda each: each.time)
+        lines = sorted(self._lines.values(), key=_highest_peak, reverse=True)
         return {
             "peak_gpu_bytes": peaks.peak_gpu_bytes,
             "peak_live_bytes": self._peak_live,
@@ -109,7 +125,8 @@ class RunLog:
             "seconds": round(ended - started, 3),
             "oom_events": self._oom_events,
             "retried_allocations": sum(retries) if retries else None,
-            "incidents": [dataclasses.asdict(each, dict_factory=_known) for each in incidents],
+            "incidents": incidents,
+            "lines": list(with_snapshots(lines, self._snapshot)) if self._snapshot else lines,
             "timeline": self._timeline(self._engine.now.monotonic, has_gpu=peaks.peak_gpu_bytes is not None),
             "gpus": [gpu._asdict() for gpu in peaks.gpus],
             "processes": list(self._processes(peaks.processes)),
@@ -143,8 +160,8 @@ class RunLog:
         }
 
 
-def _known(fields: list[tuple[str, Any]]) -> Json:
-    return {name: value for name, value in fields if value is not None}
+def _highest_peak(process: ProcessContents) -> int:
+    return max((each.peak.peak_bytes for each in process.gpus if each.peak), default=0)
 
 
 def _signal_name(number: int) -> str:

@@ -3,20 +3,29 @@
 import math
 from collections.abc import Iterator
 
+from gpumemd.cli.explanation_text import failure_lines, process_lines
 from gpumemd.cli.run.report import Json
 from gpumemd.cli.text import SIMULATED, printable, size_or_dash
+from gpumemd.model import Incident
 
 _MEASURES = {"estimate": "shared pages counted once"}
 _LEVELS = "▁▂▃▄▅▆▇█"
 _SPARK_CELLS = 60
 _MOST_HOST_ONLY_ROWS = 5
 _SMALL_SHARE = 0.25  # A process with no GPU memory and less than this share of the largest is a helper.
-_MOST_CAUGHT_SHOWN = 1
+_MOST_PEAKS_SHOWN = 2
+_MOST_HOLDERS_SHOWN = 3
 _MOST_FATAL_SHOWN = 4
 
 
-def as_text(report: Json) -> str:
-    return "\n".join(map(printable, [*_totals(report), *_processes(report), *_incidents(report)]))
+def as_text(report: Json, wants_lines: bool) -> str:
+    parts = (
+        _totals(report),
+        _processes(report),
+        _lines(report) if wants_lines else (),
+        _incidents(report["incidents"]),
+    )
+    return "\n".join(printable(line) for part in parts for line in part)
 
 
 def _totals(report: Json) -> Iterator[str]:
@@ -46,12 +55,12 @@ def _totals(report: Json) -> Iterator[str]:
     if retries := report["retried_allocations"]:
         yield fact("allocator retries", f"{retries} (each emptied the cache, which is slow)")
     if failures := report["oom_events"]:
-        were_caught = all(each.get("fatal") is False for each in report["incidents"] if each["kind"] == "oom")
+        were_caught = all(each.fatal is False for each in report["incidents"] if each.kind == "oom")
         yield fact(
             "failed to get", f"{failures} allocation{'s' * (failures > 1)}{', and went on' * were_caught}"
         )
     for problem in report["problems"]:
-        yield fact("pools missing", problem)
+        yield fact("problem", problem)
 
 
 def _sparkline(sizes: list[int]) -> str:
@@ -89,12 +98,29 @@ def _describe(pool: Json) -> str:
     return f"pool {pool['name']} on {where}: peak {live} live, {reserved} reserved"
 
 
-def _incidents(report: Json) -> Iterator[str]:
+def _lines(report: Json) -> Iterator[str]:
+    if not report["lines"]:
+        yield from (
+            "",
+            "There are no lines: no process used PyTorch on a GPU for long enough to tell its peak.",
+        )
+    for process in report["lines"][:_MOST_PEAKS_SHOWN]:
+        yield from ("", *process_lines(process))
+    if more := len(report["lines"][_MOST_PEAKS_SHOWN:]):
+        yield f"The lower peaks of {more} more are in the report of --json."
+    if paths := [process.snapshot for process in report["lines"] if process.snapshot]:
+        yield f"Open in https://pytorch.org/memory_viz: {', '.join(paths)}"
+
+
+def _incidents(incidents: list[Incident]) -> Iterator[str]:
     """Last, where the eye falls. Beside a crash, the failures that were caught are only counted."""
-    serious = [each for each in report["incidents"] if each.get("fatal") is not False]
-    for incident in serious[:_MOST_FATAL_SHOWN] or report["incidents"][:_MOST_CAUGHT_SHOWN]:
-        yield ""
-        if incident.get("fatal") is False:
-            yield f"The command caught this and went on: {incident['verdict']}"
-        else:
-            yield from filter(None, (incident["verdict"], incident.get("advice")))
+    serious = [each for each in incidents if each.fatal is not False]
+    for incident in serious[:_MOST_FATAL_SHOWN]:
+        yield from ("", incident.verdict)
+        if explanation := failure_lines(incident, _MOST_HOLDERS_SHOWN):
+            yield from ("", *explanation)
+        yield from filter(None, [incident.advice])
+    if more := len(serious[_MOST_FATAL_SHOWN:]):
+        yield from ("", f"{more} more failed. The report of --json has them.")
+    if incidents and not serious:
+        yield from ("", f"The command caught this and went on: {incidents[0].verdict}")

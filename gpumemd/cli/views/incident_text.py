@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from gpumemd.accounting.wording import CAUSES, KINDS, ROLES, KindWording
+from gpumemd.cli.explanation_text import failure_lines
 from gpumemd.cli.text import SIMULATED, or_dash, owner_or_dash, size_or_dash
 from gpumemd.cli.views.layout import Column, StyledLine, paragraph, styled, table
 from gpumemd.model import Holder, Incident
@@ -69,6 +70,7 @@ def account(incident: Incident, daemon_url: str, width: int) -> Iterator[StyledL
         yield from paragraph(SIMULATED, width, "bold magenta")
     yield []
     yield from paragraph(incident.verdict, width, "bold")
+    yield from _explanation(incident, width)
     yield from paragraph(incident.advice or "", width, "cyan")
     yield []
     repeats = f", {incident.count} times until {_when(incident.last_time)}" if incident.count > 1 else ""
@@ -92,6 +94,17 @@ def account(incident: Incident, daemon_url: str, width: int) -> Iterator[StyledL
         sparklines = _sparklines(incident)
         rows = ([*_holder_cells(incident, each), sparklines.get(each.pid, [])] for each in incident.holders)
         yield from table(_HOLDER_COLUMNS, rows, width)
+
+
+def _explanation(incident: Incident, width: int) -> Iterator[StyledLine]:
+    if not incident.explanation:
+        return
+    heading, *rows = failure_lines(incident)
+    yield []
+    yield from paragraph(heading, width)
+    for row in rows:
+        yield from [styled(row)] if len(row) <= width else paragraph(row.strip(), width, indent=2)
+    yield []
 
 
 def _holder_cells(incident: Incident, holder: Holder) -> list[StyledLine]:

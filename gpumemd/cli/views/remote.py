@@ -55,20 +55,25 @@ class RemoteDaemon:
     def incident(self, incident_id: str) -> Incident:
         return self._get(Incident, f"incidents/{quote(incident_id, safe='', errors='replace')}")
 
-    def _get(self, kind: type[T], path: str) -> T:
-        body = self._fetch(path)
+    def _get(
+        self, kind: type[T], path: str, sent: bytes | None = None, patience: float = _PATIENCE_SECONDS
+    ) -> T:
+        body = self._fetch(path, sent, patience)
         try:
             record: T = _adapter(cast(Any, kind)).validate_json(body)
         except ValidationError:
             raise GpumemdError(f"what answers at {self.url} is not gpumemd, or another version") from None
         return record
 
-    def _fetch(self, path: str) -> bytes:
-        request = Request(f"{self.url}/v1/{path}")
+    def post(self, path: str, body: object, patience: float) -> Any:
+        return self._get(dict, path, json.dumps(body).encode(), patience)
+
+    def _fetch(self, path: str, sent: bytes | None, patience: float) -> bytes:
+        request = Request(f"{self.url}/v1/{path}", sent)
         if self._token:
             request.add_unredirected_header("Authorization", f"Bearer {self._token}")
         try:
-            with self._opener.open(request, timeout=_PATIENCE_SECONDS) as response:
+            with self._opener.open(request, timeout=patience) as response:
                 body: bytes = response.read()
         except HTTPError as refusal:
             raise GpumemdError(printable(self._explain_refusal(refusal))) from None
@@ -98,5 +103,5 @@ class RemoteDaemon:
                 "(add --demo if there is no GPU), or give --url"
             )
         if isinstance(cause, TimeoutError):
-            return f"the daemon at {self.url} did not answer within {_PATIENCE_SECONDS} s"
+            return f"the daemon at {self.url} did not answer in time"
         return f"cannot read {self.url}: {cause}"

@@ -32,7 +32,7 @@ _CHECKPOINT = TypeAdapter(Checkpoint)
 
 
 def summary(incident: Incident) -> Incident:
-    return replace(incident, holders=None, timeline=None)
+    return replace(incident, holders=None, timeline=None, explanation=None)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,5 @@
 """Finds the largest batch that fits, then fails in a loop for a while."""
 
-import time
-
 import settings
 import torch
 from torch import nn
@@ -25,8 +23,8 @@ while high - low > 1:
     middle = (low + high) // 2
     low, high = (middle, high) if fits(middle) else (low, middle)
     torch.cuda.empty_cache()
-print("largest", low, "left", torch.cuda.memory_allocated())
-end = time.monotonic() + 5
-while time.monotonic() < end:
+print("largest", low)
+print("left", torch.cuda.memory_allocated())
+for _ in range(200):
     fits(1 << 18)
 torch.empty(1 << 40, device="cuda")

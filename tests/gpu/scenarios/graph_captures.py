@@ -1,12 +1,12 @@
-"""Captures and replays CUDA graphs for a few seconds."""
+"""Captures and replays CUDA graphs."""
 
 import time
 
+import settings
 import torch
 
 inputs = torch.ones(1 << 22, device="cuda")
-end = time.monotonic() + 5
-while time.monotonic() < end:
+for _ in settings.until_told():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = inputs

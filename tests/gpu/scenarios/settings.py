@@ -1,7 +1,9 @@
-"""The command line that the scenarios share. Each makes one mistake, in 3 GiB of GPU memory."""
+"""What the scenarios share. Those that `parse` make one mistake each, in 3 GiB of GPU memory."""
 
 import argparse
 import os
+import select
+import sys
 
 LIMIT_BYTES = 3 << 30
 
@@ -15,6 +17,16 @@ def parse():
     parser.add_argument("--divide-batch", type=int, default=1, help="by what the advice says")
     parser.add_argument("--device", default="cuda")
     return parser.parse_args()
+
+
+def wait_for_turn():
+    return sys.stdin.read()
+
+
+def until_told():
+    print("ready", os.getpid(), flush=True)
+    while not select.select([sys.stdin], [], [], 0)[0]:
+        yield
 
 
 def limit_jax():

@@ -3,6 +3,7 @@
 import sys
 import time
 
+import settings
 import torch
 from torch import nn
 
@@ -12,8 +13,8 @@ if "own" in sys.argv:
     torch.cuda.memory._record_memory_history(stacks="python", max_entries=1000)
 spike = torch.empty(2 << 30, dtype=torch.uint8, device="cuda")
 del spike
-history, end = [], time.monotonic() + 7
-while time.monotonic() < end:
+history = []
+for _ in settings.until_told():
     optimizer.zero_grad()
     model(torch.randn(2048, 512, device="cuda")).sum().backward()
     optimizer.step()
