@@ -36,7 +36,7 @@ def measure(seconds: float) -> None:
         mock.patch.object(pynvml, "_nvmlGetFunctionPointer", lambda name: timed(name, find(name))),
         contextlib.closing(Driver(pynvml)) as driver,
     ):
-        sampler = Sampler(driver, Assignment(1, 0.02, False, 3, saves_lists=True), id, Heartbeat())
+        sampler = Sampler(driver, Assignment(1, 0.02, False, 3, frugal=True), id, Heartbeat())
         sampler.sample_now()
         spent.clear()
         calls.clear()

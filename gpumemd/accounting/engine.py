@@ -138,7 +138,7 @@ class Engine:
         """After each reading of the job's host side."""
         kills, job.host.kills = job.host.kills, []
         for kill in kills:
-            stand_in = Holder(name=job.tally.name, owner=job.tally.owner)
+            stand_in = Holder(name=job.current_tally().name, owner=job.tally.owner)
             incident = host_incident(
                 kill, job.host, stand_in, job.host_bytes.peak(self.now.monotonic), self.now
             )
@@ -204,7 +204,7 @@ class Engine:
 
     def running_jobs(self) -> Iterator[Job]:
         unclaimed = (tally for tally in self.jobs.waiting.values() if tally.ended_at is None)
-        tallies = [*(job.tally for job in self.jobs.running.values()), *unclaimed]
+        tallies = [*(job.current_tally() for job in self.jobs.running.values()), *unclaimed]
         return (job_record(tally, self.options.simulated) for tally in tallies)
 
     def checkpoint(self) -> Checkpoint:
@@ -213,7 +213,7 @@ class Engine:
         return Checkpoint(
             time=self.now.unix,
             processes=[*processes, *self._inheritance.processes.values()],
-            jobs=[*(job.tally for job in self.jobs.running.values()), *self.jobs.waiting.values()],
+            jobs=[*(job.current_tally() for job in self.jobs.running.values()), *self.jobs.waiting.values()],
             last_ooms=list(self.last_ooms),
             last_xids={gpu.uuid: gpu.last_xids for gpu in self.node.gpus if gpu.uuid},
         )

@@ -38,6 +38,7 @@ class TrackedJob:
         self.gpu_bytes: int | None = None
         self.host_bytes = WindowPeak(_BEFORE_A_KILL_SECONDS)
         self.last_active = tally.started_at
+        self.is_placed = False  # Whether each of its holdings has been counted in its place.
 
     def place(self, gpu: TrackedGpu, mig_uuid: str | None) -> PlaceTally:
         key = mig_uuid or gpu.uuid or ""
@@ -64,11 +65,22 @@ class TrackedJob:
         self.tally.peak_gpu_bytes = highest(
             self.tally.peak_gpu_bytes, self.gpu_bytes if sizes else None, *marks
         )
+        placed = 0
         for place, holdings in self.holdings_by_place():
+            placed += len(holdings)
             together = total(holding.memory.value for holding in holdings)
             place.peak_bytes = highest(
                 place.peak_bytes, together, *(each.tally.peak_bytes for each in holdings)
             )
+        self.is_placed = placed == len(sizes)
+
+    def current_tally(self) -> JobTally:
+        """What can only rise is worked out when it is asked for, and when a process leaves."""
+        self.note_sizes()
+        self.note_needs()
+        for process in self.processes:
+            self.note_process(process)
+        return self.tally
 
     def note_needs(self, leaving: TrackedHolding | None = None) -> None:
         """Processes that run side by side may all be at their peaks at once.
@@ -175,6 +187,7 @@ class Jobs:
             return None
         self._of_process[process] = job = self.open_for(host, host.job, now)
         job.processes.add(process)
+        job.is_placed = False
         job.tally.process_count += process.tally.job_id != job.tally.id
         process.tally.job_id = job.tally.id
         job.note_process(process)
@@ -192,7 +205,8 @@ class Jobs:
 
     def count(self, gpus: list[TrackedGpu], seconds: float, when: float) -> None:
         for job in self.running.values():
-            job.note_sizes()
+            if not job.is_placed:
+                job.note_sizes()
             unused = set(job.allocated)
             for place, holdings in job.holdings_by_place():
                 unused.discard(holdings[0].gpu)
@@ -208,9 +222,8 @@ class Jobs:
                 self._move(process, job, now)
         ended = []
         for job in list(self.running.values()):
-            job.note_needs()
-            for process in job.processes:
-                job.note_process(process)
+            if any(each.owner != job.tally.owner for each in job.processes):  # A pod's name can come late.
+                job.current_tally()
             if job.allocated or not job.host.ended:
                 job.last_active = now.unix
             elif not job.processes and job.host.key not in awaited:

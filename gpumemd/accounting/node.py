@@ -10,8 +10,8 @@ from gpumemd.accounting.tallies import ProcessTally
 from gpumemd.accounting.tracked import Moment, TrackedGpu, TrackedHolding, TrackedProcess
 from gpumemd.protocol import uuid_key
 from gpumemd.sampling import readings
-from gpumemd.sampling.host.records import NOBODY, HostProcess, PidMatch
-from gpumemd.sampling.readings import GpuReading, Level, Sizes, highest, total
+from gpumemd.sampling.host.records import NOBODY, HostProcess
+from gpumemd.sampling.readings import GpuReading, Level, PidMatch, Sizes, highest, total
 
 _STALE_AFTER_SECONDS = 4.5  # Time enough to replace a sampler that hangs on another GPU.
 _MOST_XID_CODES = 32

@@ -50,7 +50,7 @@ class Daemon:
             settings.watch_interval,
             settings.enable_accounting,
             CALL_PATIENCE,
-            saves_lists=True,
+            frugal=True,
         )
         self.store = Store(settings.state_dir)
         self._feeder = Feeder(options, table)

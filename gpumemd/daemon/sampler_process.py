@@ -17,7 +17,7 @@ from gpumemd.sampling.readings import Assignment, DriverFailed, GpuFailed, Messa
 
 log = logging.getLogger(__name__)
 
-_CHECK_SECONDS = 0.5
+_RECHECK_SECONDS = 0.5
 _ENDED_FROM_OUTSIDE = (0, -signal.SIGKILL)
 
 
@@ -31,6 +31,7 @@ class SamplerProcess:
             self._line, theirs = socket.socketpair()
             self._line.sendall(encode((assignment, descriptor)))
             self._process = spawn("stream", stack.enter_context(theirs), pass_fds=[descriptor], env=env)
+        self._patience = assignment.patience
         self._writer: asyncio.StreamWriter | None = None
 
     def ask_for_sample(self) -> None:
@@ -51,8 +52,9 @@ class SamplerProcess:
             misses = 0
             # Two misses, because after the whole machine has paused the sampler is late too.
             while misses < 2 and not listening.done():
-                await asyncio.wait([listening], timeout=_CHECK_SECONDS)
-                misses = misses + 1 if self._heartbeat.overdue else 0
+                until_due = min(self._heartbeat.seconds_left, self._patience)
+                await asyncio.wait([listening], timeout=max(until_due, _RECHECK_SECONDS))
+                misses = misses + 1 if self._heartbeat.seconds_left < 0 else 0
             if not listening.done():
                 return self._blame("a call into NVML does not return")
             listening.result()

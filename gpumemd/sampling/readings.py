@@ -1,10 +1,18 @@
 """What the daemon and a sampler tell each other. Times are `time.monotonic()`, which processes share."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Sizes = dict[int, int | None]
 """Bytes by PID. None is a process whose size the driver does not know."""
+
+PidMatch = Literal["same", "translated", "foreign"]
+"""Whether the driver's PIDs are ours: for certain, by its translation into our namespace, or not."""
+
+
+class SharedMemory(NamedTuple):
+    pss_bytes: int
+    uss_bytes: int
 
 
 def total(sizes: Iterable[int | None]) -> int | None:
@@ -23,11 +31,18 @@ def remainder(whole: int | None, part: int | None) -> int | None:
 
 
 def highest(*values: int | None) -> int | None:
-    return max((value for value in values if value is not None), default=None)
+    result = None
+    for value in values:
+        if value is not None and (result is None or value > result):
+            result = value
+    return result
 
 
 class Assignment(NamedTuple):
-    """A sampler's orders: one GPU `only`, or all but those to `skip`. A call may take `patience` seconds."""
+    """A sampler's orders: one GPU `only`, or all but those to `skip`. A call may take `patience` seconds.
+
+    A `frugal` sampler rations its lists of processes, and looks less often at a GPU that is empty.
+    """
 
     interval: float
     watch_interval: float
@@ -35,7 +50,7 @@ class Assignment(NamedTuple):
     patience: float
     sensors: bool = True
     utilization: bool = True
-    saves_lists: bool = False
+    frugal: bool = False
     only: int | None = None
     skip: frozenset[int] = frozenset()
 

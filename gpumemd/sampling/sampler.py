@@ -24,6 +24,7 @@ from gpumemd.sampling.readings import (
     SamplerError,
     Xid,
 )
+from gpumemd.units import MIB
 
 T = TypeVar("T")
 
@@ -31,17 +32,35 @@ SLOW_SECONDS = 5.0
 COSTLY_SECONDS = 20.0
 _HEADROOM_SECONDS = 0.012  # No read is started when the next tick is closer than this.
 
+# Nobody can allocate on an empty GPU without making a context first, which shows for longer than these ticks.
+_TICKS_OF_REST = 5
+_LESS_THAN_A_CONTEXT = 32 * MIB
+_EMPTY_SECONDS = 5.0
+
 
 class _OpenGpu:
     """One GPU with its readers. `phase` (0 to 1) staggers the costly reads of different GPUs."""
 
     def __init__(self, device: Device, phase: float, assignment: Assignment) -> None:
         self.device = device
-        self.watcher = Watcher(device, ListBudget() if assignment.saves_lists else None)
+        self.watcher = Watcher(device, ListBudget() if assignment.frugal else None)
         self.sensors = SensorReader(device) if assignment.sensors else None
-        self.known_pids: frozenset[int] = frozenset()
+        self._known_pids: frozenset[int] = frozenset()
+        self.is_resting = False
+        self._changed_at = time.monotonic()
         self._phase = phase
         self._last_turns: dict[float, int] = {}
+
+    def note_change(self, change: Level) -> bool:
+        """Returns whether a process has arrived."""
+        self.is_resting, self._changed_at = False, change.time
+        earlier, self._known_pids = self._known_pids, frozenset(change.processes or ())
+        return not self._known_pids <= earlier
+
+    def rest_if_long_empty(self) -> None:
+        level = self.watcher.level
+        is_empty = level.processes == {} and level.used is not None and level.used < _LESS_THAN_A_CONTEXT
+        self.is_resting = is_empty and time.monotonic() - self._changed_at > _EMPTY_SECONDS
 
     def is_due(self, period: float) -> bool:
         turn = int(time.monotonic() / period + self._phase)
@@ -72,7 +91,8 @@ class Sampler:
             self._open(index)
         self._next_sample = self._last_look = time.monotonic()
         self._next_tick = self._next_sample if assignment.watch_interval else math.inf
-        self._longest_gap = 0.0
+        self._longest_gap = self._end_of_rest = 0.0
+        self._all_rest = False
 
     def work(self) -> float:
         """Do what is due. Returns the seconds until more is."""
@@ -82,8 +102,10 @@ class Sampler:
             time.monotonic(),
         )
         if now >= self._next_tick:
-            self._tick(now)
+            self._tick(now, everywhere=now >= self._end_of_rest)
             self._next_tick = max(self._next_tick + watch_interval, now + watch_interval / 2)
+            if self._all_rest:
+                self._next_tick = self._end_of_rest
         if self._steps is None and now >= self._next_sample:
             self._steps = self._sample()
             self._next_sample = max(self._next_sample + interval, now + interval / 2)
@@ -125,31 +147,30 @@ class Sampler:
         if obstacle:
             self._send(Notice(f"cannot switch on accounting mode for GPU {index}: {obstacle}"))
 
-    def _tick(self, now: float) -> None:
-        self._mark_look(now)
+    def _tick(self, now: float, everywhere: bool = True) -> None:
+        if not self._all_rest:
+            self._longest_gap = max(self._longest_gap, now - self._last_look)
+        self._last_look, self._all_rest = now, True
+        if everywhere:
+            self._end_of_rest = now + _TICKS_OF_REST * self._assignment.watch_interval
         falls: list[Level] = []
         rises: list[Level] = []
         for gpu in self._gpus:
+            if gpu.is_resting and not everywhere:
+                continue
             self._heartbeat.enter(gpu.device.index)
             earlier = gpu.watcher.level
             try:
                 if change := gpu.watcher.look():
                     (falls if (change.used or 0) < (earlier.used or 0) else rises).append(change)
-                    self._look_for_newcomers(gpu, change)
+                    self._has_newcomers |= gpu.note_change(change)
             except Exception as error:
                 self._handle(gpu, error)
+            self._all_rest &= gpu.is_resting
         # Falls first, or memory that moved from one GPU to another would be counted on both.
         self._changes += falls + rises
         if self._has_newcomers:  # The parent must read a newcomer's name while it lives.
             self._flush()
-
-    def _mark_look(self, now: float) -> None:
-        self._longest_gap = max(self._longest_gap, now - self._last_look)
-        self._last_look = now
-
-    def _look_for_newcomers(self, gpu: _OpenGpu, change: Level) -> None:
-        earlier, gpu.known_pids = gpu.known_pids, frozenset(change.processes or ())
-        self._has_newcomers |= not gpu.known_pids <= earlier
 
     def _sample(self) -> Iterator[bool]:
         """One full sample, which yields wherever the watcher may cut in."""
@@ -157,11 +178,14 @@ class Sampler:
             if gpu.sensors and gpu.is_due(COSTLY_SECONDS):
                 self._attempt(gpu, lambda gpu: gpu.sensors.refresh_costly() if gpu.sensors else None)
                 yield True
+        was_resting = self._all_rest
         self._tick(time.monotonic())
         readings = []
         for gpu in self._gpus:
             readings.append((gpu, self._attempt(gpu, self._read)))
             yield True
+        if was_resting and not all(gpu.is_resting for gpu in self._gpus):
+            self._next_tick = time.monotonic()
         self._flush()
         live = [reading for gpu, reading in readings if reading and gpu in self._gpus]
         self._send(Sample(live, self._last_look, self._longest_gap))
@@ -177,7 +201,9 @@ class Sampler:
         memory = device.memory()
         if change := gpu.watcher.look_closely(memory.used if memory else None):
             self._changes.append(change)
-            self._look_for_newcomers(gpu, change)
+            self._has_newcomers |= gpu.note_change(change)
+        if assignment.frugal and assignment.watch_interval:
+            gpu.rest_if_long_empty()
         level = gpu.watcher.level
         pids = level.processes or {}
         reading = GpuReading(

@@ -92,9 +92,10 @@ class Answerer:
         options = EngineOptions(interval=interval, peak_window=window, since=time.monotonic())
         self._feeder = Feeder(options, self._table)
         self._watch = order and TreeWatch(self._feeder, order)
-        assignment = Assignment(
-            interval, order.interval if order else 0, False, 0, sensors=False, utilization=not order
-        )
+        if order:
+            assignment = Assignment(interval, order.interval, False, 0, sensors=False, utilization=False)
+        else:  # Here the interval only says how far back utilization goes.
+            assignment = Assignment(_SAMPLE_SECONDS, 0, False, 0, sensors=False)
         try:
             driver = self._cleanup.enter_context(contextlib.closing(Driver(self._api)))
             self._sampler = Sampler(driver, assignment, self._receive, Heartbeat())

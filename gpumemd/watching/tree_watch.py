@@ -75,7 +75,7 @@ class TreeWatch:
             self._ended = sorted(self._ended, key=lambda process: -(process.peak_bytes or 0))[:_MOST_ENDED]
 
     def peaks(self) -> Peaks:
-        node, tally = self._engine.node, self.job.tally
+        node, tally = self._engine.node, self.job.current_tally()
         note = self.note or blind_spot(node)
         if self._has_unknown_sizes:
             note = note or "the driver does not know the processes' sizes"
@@ -98,7 +98,7 @@ class TreeWatch:
         return self._on_gpu[process].tally.peak_gpu_bytes if process in self._on_gpu else None
 
     def _on(self, gpu: TrackedGpu, uuid: str, is_known: bool) -> GpuPeak:
-        tally = self.job.tally
+        tally = self.job.current_tally()
         in_instances = sum(place.peak_bytes or 0 for place in tally.places.values() if place.uuid == uuid)
         own = highest(
             0 if is_known and not gpu.problem else None, min(in_instances, tally.peak_gpu_bytes or 0) or None

@@ -37,5 +37,5 @@ class Heartbeat:
         return None if self._cells[0] == _NO_GPU else int(self._cells[0])
 
     @property
-    def overdue(self) -> bool:
-        return time.monotonic() > self._cells[1]
+    def seconds_left(self) -> float:
+        return self._cells[1] - time.monotonic()

@@ -11,8 +11,9 @@ from gpumemd.sampling.host.cgroup_memory import MemoryCgroup
 from gpumemd.sampling.host.forest import Forest
 from gpumemd.sampling.host.process import ProcessReader
 from gpumemd.sampling.host.procfs import ProcFs, Stat
-from gpumemd.sampling.host.records import HostJob, HostKill, HostProcess, SharedMemory
+from gpumemd.sampling.host.records import HostJob, HostKill, HostProcess
 from gpumemd.sampling.host.tree_memory import TreeEstimate, without_borrowers
+from gpumemd.sampling.readings import SharedMemory
 
 _PSS_SECONDS = 1.0  # Each read stalls the process's own `mmap` calls.
 _KILL_SECONDS = 5.0  # The kernel counts a kill at once, but a large victim takes a while to go.

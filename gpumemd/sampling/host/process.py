@@ -10,7 +10,8 @@ from gpumemd.sampling.host.lineage import Lineage, trace_lineage
 from gpumemd.sampling.host.names import first_word, is_python, program_name
 from gpumemd.sampling.host.owners import Owners
 from gpumemd.sampling.host.procfs import ProcFs, Stat
-from gpumemd.sampling.host.records import HostProcess, SharedMemory
+from gpumemd.sampling.host.records import HostProcess
+from gpumemd.sampling.readings import SharedMemory
 
 _NAME_WAIT_SECONDS = 0.05
 _RENAME_SECONDS = 4.0  # A title can be set at any time.

@@ -11,7 +11,7 @@ import re
 import time
 from typing import NamedTuple
 
-from gpumemd.sampling.host.records import PidMatch, SharedMemory
+from gpumemd.sampling.readings import PidMatch, SharedMemory
 from gpumemd.units import KIB
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")

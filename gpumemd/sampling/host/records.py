@@ -1,19 +1,12 @@
 """What is known of the host's processes and jobs. `ProcessTable` keeps these fresh; others only read them."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from gpumemd.model import HostMeasure, Owner
+from gpumemd.sampling.readings import SharedMemory
 
 NOBODY = Owner()
-
-PidMatch = Literal["same", "translated", "foreign"]
-"""Whether the driver's PIDs are ours: for certain, by its translation into our namespace, or not."""
-
-
-class SharedMemory(NamedTuple):
-    pss_bytes: int
-    uss_bytes: int
 
 
 @dataclass(eq=False, kw_only=True)

@@ -33,6 +33,8 @@ class MemoryCall:
         self._call = api._nvmlGetFunctionPointer("nvmlDeviceGetMemoryInfo" + "_v2" * v2)
         self._handle, self._v2 = handle, v2
         self._buffer = ctypes.create_string_buffer(MEMORY_V2.pack(_MEMORY_V2_VERSION, 0, 0, 0, 0))
+        self._last_bytes = b""
+        self._last: Memory | None = None
         self.most_bytes = _MOST_BYTES
         """No size on this GPU can be larger."""
 
@@ -40,6 +42,11 @@ class MemoryCall:
         """None for a GPU with no memory of its own, such as a Jetson's."""
         if status := self._call(self._handle, self._buffer):
             raise pynvml.NVMLError(status)
+        if self._buffer.raw != self._last_bytes:  # At most ticks, nothing has changed.
+            self._last_bytes, self._last = self._buffer.raw, self._decode()
+        return self._last
+
+    def _decode(self) -> Memory | None:
         if self._v2:
             _, capacity, reserved, free, used = MEMORY_V2.unpack_from(self._buffer)
         else:

@@ -9,7 +9,7 @@ from gpumemd.units import MIB
 
 # Below 256 MiB, so that a spike of that size counts as large while another process frees a little.
 _LARGE_CHANGE = 192 * MIB
-_ENTRIES_PER_SECOND, _MOST_SAVED_ENTRIES = 30, 1000
+_ENTRIES_PER_SECOND, _MOST_SAVED_ENTRIES = 30, 400
 _EVERY_LIST_SECONDS = 5.0
 
 
