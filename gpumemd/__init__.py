@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from gpumemd.monitor import MemoryMonitor
     from gpumemd.usage import process_usage
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
 __all__ = ["Client", "MemoryMonitor", "counters", "cuda", "process_usage", "register"]
 
 _HOMES = {"Client": "agent", "register": "agent", "MemoryMonitor": "monitor", "process_usage": "usage"}

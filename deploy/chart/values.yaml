@@ -45,6 +45,10 @@ hostPaths:
   state: /var/lib/gpumemd
   # The names of the kubelet's links here tell each container's pod. The logs themselves are not mounted.
   containerLogs: /var/log/containers
+  # For each pod's host memory, its limit and its OOM kills. A container's own mount shows only itself.
+  cgroups: /sys/fs/cgroup
+  # For Slurm on Kubernetes: dcgm-exporter's job-mapping directory, such as /var/lib/dcgm-exporter/job-mapping.
+  jobMapping: ""
 
 # The bearer token. Without one, nothing can be written over HTTP.
 token:

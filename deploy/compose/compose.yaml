@@ -17,9 +17,11 @@ services:
     environment:
       GPUMEMD_LISTEN: 127.0.0.1:9478
       GPUMEMD_SOCKET: /run/gpumemd/gpumemd.sock
+      GPUMEMD_CGROUP_ROOT: /host/cgroup
     volumes:
       - /run/gpumemd:/run/gpumemd
       - /etc/passwd:/etc/passwd:ro  # For users' names.
+      - /sys/fs/cgroup:/host/cgroup:ro  # For jobs' host memory, limits and OOM kills.
       - state:/var/lib/gpumemd
     deploy:
       resources:

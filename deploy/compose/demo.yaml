@@ -3,6 +3,6 @@ name: gpumemd-demo  # Volumes of its own keep made-up figures out of the real re
 
 services:
   gpumemd:
-    command: [serve, --demo]
+    command: [serve, --demo, --idle-after=1m]
     tmpfs: [/tmp]
     deploy: !reset null

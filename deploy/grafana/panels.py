@@ -3,6 +3,7 @@
 from grafana_foundation_sdk.builders import dashboard, stat, table, timeseries
 
 from deploy.grafana.parts import (
+    AGO,
     BYTES,
     COUNT,
     YES_NO,
@@ -15,14 +16,18 @@ from deploy.grafana.parts import (
     paint,
     stacked,
 )
-from deploy.grafana.queries import Scope
+from deploy.grafana.queries import Scope, by_workload
 
 WORKLOAD = "A workload is a pod's container, else a Slurm job, else a container, else a user."
+IDLE = "Of processes that have run no kernel on any GPU for `--idle-after`, by default 15 minutes."
+HOST = "With workers, and with shared pages counted once."
 
 
-def owner_filters(nodes: Scope) -> list[dashboard.QueryVariable]:
-    held = nodes("workload_gpu_memory_bytes")
-    return [choice("namespace", "Namespace", held), choice("user", "User", held)]
+def owner_filters(*selectors: str) -> list[dashboard.QueryVariable]:
+    """They also offer those who have GPUs and hold nothing on them."""
+    names = '__name__=~"gpumemd_workload_gpu_(memory_bytes|allocated)|pod:gpumemd_gpus_allocated:sum"'
+    series = f"{{{', '.join((names, *selectors))}}}"
+    return [choice("namespace", "Namespace", series), choice("user", "User", series)]
 
 
 def origin(nodes: Scope) -> stat.Panel:
@@ -31,7 +36,7 @@ def origin(nodes: Scope) -> stat.Panel:
     return panel.mappings(in_words({0: "Measured", 1: "SIMULATED"}))
 
 
-def headlines(gpus: Scope) -> list[stat.Panel]:
+def headlines(gpus: Scope, nodes: Scope) -> list[stat.Panel]:
     return [
         figure("Used", "As nvidia-smi shows it.", f"sum({gpus.used})", BYTES),
         figure("Free", "What can still be allocated.", f"sum({gpus.free})", BYTES),
@@ -41,16 +46,13 @@ def headlines(gpus: Scope) -> list[stat.Panel]:
             f"sum({gpus.owners.cached})",
             BYTES,
         ).no_value("No pools"),
-        figure(
-            "Held idle",
-            "Held by workloads that were not seen to run a kernel in the last 15 minutes.",
-            f"sum({gpus.owners.held_idle})",
-            BYTES,
-        ).no_value("None seen"),
+        figure("Held idle", IDLE, f"sum({gpus.owners('workload_gpu_memory_idle_bytes')})", BYTES).no_value(
+            "Not known"
+        ),
         figure(
             "OOMs",
-            "Failed allocations in the time range. Only jobs with the agent report them.",
-            f"sum({gpus.events('oom_events_total', '$__range')})",
+            "Workloads that ran out of GPU or host memory in the time range, and did not catch that.",
+            f"count({by_workload(nodes.last_ooms)}) or 0 * max({nodes('nvml_up')})",
             COUNT,
             alarm="orange",
         ),
@@ -76,7 +78,7 @@ def ledger(title: str, gpus: Scope) -> timeseries.Panel:
 
 def faults(gpus: Scope, width: int) -> timeseries.Panel:
     counts = {
-        "OOMs": f"sum({gpus.events('oom_events_total')})",
+        "Failed allocations": f"sum({gpus.events('oom_events_total')})",
         "Xid errors": f"sum({gpus.events('xid_events_total')})",
         "GPUs down": f"sum(1 - {gpus('gpu_up')})",
     }
@@ -84,22 +86,35 @@ def faults(gpus: Scope, width: int) -> timeseries.Panel:
     return graph("Faults", description, COUNT, counts, width).decimals(0).axis_soft_max(1)
 
 
+def recent_ooms(nodes: Scope) -> table.Panel:
+    last = by_workload(nodes.last_ooms, "instance", "gpu", "cause", "outcome", combine="max")
+    description = "Of a GPU or the host, in the time range. `gpumemd incidents` on the node tells more."
+    return listing("Recent OOMs", description, [Column("Last", last, AGO)])
+
+
+def recent_xids(gpus: Scope) -> table.Panel:
+    last = f"max by (instance, gpu, code, kind, meaning) ({gpus.latest('last_xid_timestamp_seconds')})"
+    return listing("Recent Xids", "Each code of the time range, once.", [Column("Last", last, AGO)], width=24)
+
+
 def hardware(title: str, description: str, gpus: Scope, only_faulty: bool = False) -> table.Panel:
     def each(series: str) -> str:
         return f"sum by (instance, gpu) ({series})"
 
     def ecc(kind: str) -> str:
-        return each(Scope(f'{gpus.selector}, kind="{kind}"')("gpu_ecc_errors_total"))
+        return each(gpus.where(f'kind="{kind}"')("gpu_ecc_errors_total"))
 
+    hardware_xids = gpus.where('kind="hardware"').latest("last_xid_timestamp_seconds")
     signs = [
         Column("Uncorrected ECC errors", ecc("uncorrected"), COUNT),
         Column("Remap failed", each(gpus("gpu_row_remap_failed")), YES_NO),
         Column("Remap pending", each(gpus("gpu_row_remap_pending")), YES_NO),
         Column("Down", each(f"1 - {gpus('gpu_up')}"), YES_NO),
-        Column("Xid errors", each(gpus.events("xid_events_total", "$__range")), COUNT),
+        Column("Last hardware Xid", f"max by (instance, gpu) ({hardware_xids})", AGO),
     ]
     columns = [
         *signs,
+        Column("Xid errors", each(gpus.events("xid_events_total", "$__range")), COUNT),
         Column("Corrected ECC errors", ecc("corrected"), COUNT),
         Column("Remapped rows", each(gpus("gpu_remapped_rows")), COUNT),
         Column("Temperature", each(gpus("gpu_temperature_celsius")), "celsius"),

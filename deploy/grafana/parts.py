@@ -13,18 +13,23 @@ from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 Panel = TypeVar("Panel", stat.Panel, table.Panel, timeseries.Panel)
 
 BYTES, RATIO, COUNT = "bytes", "percentunit", "none"
-YES_NO = "bool_yes_no"
+YES_NO, DURATION, AGO = "bool_yes_no", "dtdurations", "dateTimeFromNow"
 NODE_UID = "gpumemd-node"
 
 _DATASOURCE = options.DataSourceRef("prometheus", "${datasource}")
 _LABEL_TITLES = {
     "workload": "Workload",
     "namespace": "Namespace",
-    "pod": "Pod",
+    "user": "User",
     "name": "Process",
     "pid": "PID",
     "instance": "Node",
     "gpu": "GPU",
+    "cause": "Cause",
+    "outcome": "Outcome",
+    "code": "Xid",
+    "kind": "Points at",
+    "meaning": "Meaning",
 }
 
 

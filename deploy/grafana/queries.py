@@ -1,5 +1,7 @@
 """The PromQL that both dashboards share."""
 
+CHOSEN_OWNERS = 'namespace=~"$namespace", user=~"$user"'
+
 _OWNER_LABELS = '"namespace", "pod", "container", "slurm_job", "user", "container_id"'
 
 
@@ -25,10 +27,17 @@ class Scope:
     def events(self, metric: str, over: str = "$__rate_interval") -> str:
         return f"round(increase({self(metric)}[{over}]))"
 
+    def latest(self, metric: str) -> str:
+        """The timestamps that lie in the time range, in milliseconds as Grafana takes them."""
+        return f"1000 * ({self.highest(metric, '$__range')} > time() - $__range_s)"
+
+    def where(self, selector: str) -> "Scope":
+        return Scope(f"{self.selector}, {selector}")
+
     @property
     def owners(self) -> "Scope":
         """For series with an owner's labels: only those of the chosen namespaces and users."""
-        return Scope(f'{self.selector}, namespace=~"$namespace", user=~"$user"')
+        return self.where(CHOSEN_OWNERS)
 
     def _or_instances(self, metric: str, of_instances: str) -> str:
         """Under MIG an unprivileged daemon cannot read the whole GPU, so its instances stand for it."""
@@ -50,11 +59,12 @@ class Scope:
     def free_in_one_piece(self) -> str:
         return f"({self._free_in_instances} or ignoring (mig_uuid) {self('gpu_memory_free_bytes')})"
 
-    def recent_peak(self, *labels: str) -> str:
-        """The most that a workload is known to have held at once. Peaks of its GPUs must not be added."""
-        on_one_gpu = by_workload(self("workload_gpu_memory_peak_bytes"), *labels, combine="max")
-        together = f"max_over_time({by_workload(self('workload_gpu_memory_bytes'), *labels)}[2m:15s])"
-        return f"({on_one_gpu} > {together} or {together} or {on_one_gpu})"
+    @property
+    def peak_over_nodes(self) -> str:
+        """The most that a workload is known to have held at once. Peaks of its nodes must not be added."""
+        on_one = by_workload(self("workload_all_gpus_memory_peak_bytes"), combine="max")
+        together = f"max_over_time({by_workload(self('workload_gpu_memory_bytes'))}[2m:15s])"
+        return f"({on_one} > {together} or {together} or {on_one})"
 
     @property
     def _pools(self) -> str:
@@ -76,8 +86,11 @@ class Scope:
 
     @property
     def held_idle(self) -> str:
-        held, utilization = self("workload_gpu_memory_bytes"), "workload_gpu_utilization_ratio"
-        return f"{held} > 0 and {self.highest(utilization, '15m')} == 0"
+        return f"{self('workload_gpu_memory_idle_bytes')} > 0"
+
+    @property
+    def last_ooms(self) -> str:
+        return self.owners.where('outcome!="caught"').latest("workload_last_oom_timestamp_seconds")
 
     @property
     def peak_share(self) -> str:

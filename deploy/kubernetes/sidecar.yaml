@@ -15,7 +15,7 @@ spec:
 
   initContainers:
     - name: gpumemd-agent
-      image: &gpumemd registry.example.com/gpumemd:0.1.1
+      image: &gpumemd registry.example.com/gpumemd:0.2.0
       args: [inject, /gpumemd-agent]
       securityContext: &confined
         allowPrivilegeEscalation: false

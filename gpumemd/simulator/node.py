@@ -88,6 +88,7 @@ class SimulatedNode:
         self.container_logs = directory / "containers"
         self.container_logs.mkdir(parents=True, exist_ok=True)
         self.cgroups = directory / "cgroup"
+        self.cgroups.mkdir(exist_ok=True)
         self.driver_version = "580.0-simulated"
         self.driver_fault: Fault | None = None
         self.missing_functions: list[str] = []

@@ -1,5 +1,7 @@
 """Slurm jobs in dcgm-exporter's mapping directory have a record and series, with or without using a GPU."""
 
+import shutil
+
 import pytest
 
 from gpumemd.units import GIB
@@ -59,7 +61,14 @@ def test_a_job_that_opens_no_gpu_has_its_user_and_its_host_memory(node, gpu, map
 
     for pid in pids:
         node.end_process(pid)
+    shutil.rmtree(node.cgroups / "slurm")
     (mapping / "0").unlink()
+    [record] = wait_for(
+        lambda: [each for each in daemon.get("/v1/jobs", user="nobody") if not each["running"]]
+    )
+    assert (record["name"], record["owner"]["slurm_job"]) == ("prepare.py", "42")
+    assert record["summary"].startswith("It never used GPU 0. Its host memory peaked at 3.0 GiB, 5% of")
+    assert record["gpu_hours"] > 0
     daemon.wait_for_metric("workload_gpu_allocated", None)
 
 
@@ -74,6 +83,14 @@ def test_a_gpu_that_was_used_once_is_unused_but_not_never_used(node, mapping, st
     scrape = daemon.wait_for_metric("workload_gpu_unused", 1, gpu=0)
     assert by_job(scrape, "workload_gpu_never_used") == {("42", "0"): 0, ("42", "1"): 1}
 
+    [before] = daemon.get("/v1/jobs")
+    daemon.stop()
+    daemon = start()
+    daemon.next_sample()
+    assert by_job(daemon.scrape(), "workload_gpu_never_used") == {("42", "0"): 0, ("42", "1"): 1}
+    [after] = daemon.get("/v1/jobs")
+    assert (after["id"], after["running"], after["peak_gpu_bytes"]) == (before["id"], True, GIB)
+
 
 def test_a_job_that_uses_its_mig_instance_is_not_said_to_waste_the_gpu(node, gpu, mapping, start):
     used, _ = gpu.add_mig_instance(10 * GIB), gpu.add_mig_instance(10 * GIB)
@@ -84,6 +101,9 @@ def test_a_job_that_uses_its_mig_instance_is_not_said_to_waste_the_gpu(node, gpu
     used.hold(in_job(node, 42), GIB)
     scrape = daemon.wait_for_metric("workload_gpu_never_used", 0, slurm_job=42)
     assert by_job(scrape, "workload_gpu_unused") == {("42", "0"): 0, ("43", "0"): 1}
+    records = {each["owner"]["slurm_job"]: each for each in daemon.get("/v1/jobs")}
+    assert [each["mig_uuid"] for each in records["42"]["gpus"]] == [used.uuid]
+    assert [number for number, each in records.items() if "never used" in each["summary"]] == ["43"]
 
 
 @pytest.mark.parametrize("cgroup", ["/", "/system.slice/slurmstepd.scope/s5K1KKYAYG5D00/step_0", None])
@@ -99,11 +119,9 @@ def test_use_is_not_known_once_the_gpu_has_had_a_process_without_a_job_number(
     gpu.release(pid)
     daemon.next_sample()
     scrape = daemon.scrape()
-    assert [scrape.value(f"workload_gpu_{each}") for each in ("allocated", "unused", "never_used")] == [
-        1,
-        None,
-        None,
-    ]
+    assert scrape.value("workload_gpu_allocated") == 1
+    assert scrape.value("workload_gpu_unused") is scrape.value("workload_gpu_never_used") is None
+    assert not any("never used" in each["summary"] for each in daemon.get("/v1/jobs", slurm_job=42))
 
 
 def test_a_missing_directory_is_logged_once_and_found_later(gpu, mapping, start):

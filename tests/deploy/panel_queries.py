@@ -2,6 +2,7 @@
 
 import json
 import string
+import time
 
 from deploy_tools import CHART, DAEMON_ADDRESS
 from prometheus_server import query
@@ -20,6 +21,7 @@ VARIABLES = {
     "namespace": ".*",
     "user": ".*",
     "__range": "1h",
+    "__range_s": "3600",
     "__rate_interval": "1m",
 }
 
@@ -28,7 +30,7 @@ def filled_in(text, **variables):
     return string.Template(text).substitute(VARIABLES | variables)
 
 
-def shown(panel, at, **variables):
+def shown(panel, at=None, **variables):
     """A panel's values at one time, as {column or legend: {row: value}}. A row is its labels' values."""
     panel, values = PANELS[panel], {}
     titles = panel["transformations"][1]["options"]["renameByName"] if panel["type"] == "table" else {}
@@ -36,7 +38,7 @@ def shown(panel, at, **variables):
         title = (
             titles.get(f"Value #{target['refId']}") or titles.get("Value") or target.get("legendFormat", "")
         )
-        result = query(filled_in(target["expr"], **variables), time=at)
+        result = query(filled_in(target["expr"], **variables), time=at or time.time())
         values[title] = {
             " ".join(" ".join(each["metric"].values()).split()): float(each["value"][1]) for each in result
         }

@@ -6,9 +6,9 @@ from dataclasses import replace
 from containers import Mount, make_directory, pid_namespace
 from deploy_tools import run, running, status
 
-# As much of PyTorch as the agent reads.
+# As much of PyTorch as the agent reads. Looking for a GPU library starts the injected agent.
 TRAINER = """
-    import os, sys
+    import contextlib, os, sys
     from types import SimpleNamespace
 
     sizes = {{"reserved_bytes": 6 << 30, "allocated_bytes": 4 << 30}}
@@ -20,6 +20,8 @@ TRAINER = """
         get_device_properties=lambda device: SimpleNamespace(uuid={uuid!r}),
         memory_stats_as_nested_dict=lambda device: stats,
     ))
+    with contextlib.suppress(ImportError):
+        import pycuda
     print(os.getpid())
 """
 

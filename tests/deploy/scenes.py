@@ -15,29 +15,43 @@ from harness import Daemon
 SCRAPE_SECONDS = 15
 
 
-class Scene:
-    """Change the nodes, then let minutes pass. A daemon's own clock, and so its peak window, stays real."""
+class Cluster:
+    """Simulated nodes by name, each with a real daemon for which 2 s without a kernel are long."""
 
     def __init__(self, directory, cleanup):
         self._directory, self._cleanup = directory, cleanup
         self.nodes, self.daemons = {}, {}
-        self.now = (int(time.time()) // 7200 - 6) * 7200
-        self._samples = defaultdict(list)
-        self._others = {}
 
     def add_node(self, name):
         self.nodes[name] = SimulatedNode(self._directory / name / "node")
         return self.nodes[name]
 
-    def start(self, name):
+    def start(self, name, *flags):
+        directory = self._directory / name
+        (directory / "mapping").mkdir(exist_ok=True)
         node = self.nodes[name]
         simulated = ("--simulator", node.directory, "--container-log-dir", node.container_logs)
-        self.daemons[name] = Daemon(self._directory / name, *simulated)
+        host = ("--cgroup-root", node.cgroups, "--job-mapping-dir", directory / "mapping")
+        quick = ("--interval", "200ms", "--idle-after", "2s")
+        self.daemons[name] = Daemon(directory, *simulated, *host, *quick, *flags)
         self._cleanup.callback(self.stop, name)
 
     def stop(self, name):
         if daemon := self.daemons.pop(name, None):
             daemon.stop()
+
+    def allocate(self, name, gpu, job):
+        (self._directory / name / "mapping" / str(gpu)).write_text(f"{job}\n")
+
+
+class Scene(Cluster):
+    """Change the nodes, then let minutes pass. A daemon's own clock, and so its peak window, stays real."""
+
+    def __init__(self, directory, cleanup):
+        super().__init__(directory, cleanup)
+        self.now = (int(time.time()) // 7200 - 6) * 7200
+        self._samples = defaultdict(list)
+        self._others = {}
 
     def set(self, metric, value, **labels):
         """From now on, a series that no simulated node gives, or gives with another value."""

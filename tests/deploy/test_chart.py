@@ -111,7 +111,7 @@ def test_extras_reach_the_daemons_pod():
     labels = {"team": "platform", "app.kubernetes.io/name": "other"}
     pod = pod_of(extraEnv=[variable], extraVolumes=[volume], extraVolumeMounts=[mount], podLabels=labels)
     (daemon,) = pod["spec"]["containers"]
-    assert daemon["env"] == [variable]
+    assert [each for each in daemon["env"] if each["name"] == variable["name"]] == [variable]
     assert (pod["spec"]["volumes"][-1], daemon["volumeMounts"][-1]) == (volume, mount)
     assert pod["metadata"]["labels"] == pod_of()["metadata"]["labels"] | {"team": "platform"}
 

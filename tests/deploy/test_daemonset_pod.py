@@ -17,9 +17,12 @@ pytestmark = pytest.mark.timeout(300)  # Whichever test comes first builds the i
 @pytest.fixture
 def start(image, node, scratch, cleanup):
     def start(**values):
-        logs = scratch / "var/log/containers"
-        logs.parent.mkdir(parents=True)
-        logs.symlink_to(node.container_logs)
+        for path, simulated in {
+            "var/log/containers": node.container_logs,
+            "sys/fs/cgroup": node.cgroups,
+        }.items():
+            (scratch / path).parent.mkdir(parents=True)
+            (scratch / path).symlink_to(simulated)
         objects = render_chart(**values)
         pod = Pod(objects["DaemonSet"]["spec"]["template"], scratch, cleanup, objects.get("Secret"))
         pod.start_daemon(image, node)
@@ -37,6 +40,21 @@ def test_it_names_pods_and_keeps_its_records_on_the_node(start, node, gpu, scrat
     owner = {"namespace": "research", "pod": "llm-0", "container": "trainer"}
     assert scrape.value("workload_gpu_memory_bytes", **owner) == 5 * GIB
     assert (scratch / "var/lib/gpumemd/gpumemd.sqlite3").stat().st_uid != 0
+
+
+def test_it_reads_a_pods_host_memory_from_outside_its_own_cgroup_namespace(start, node, gpu):
+    cgroup = node.start_pod("research", "llm-0", "trainer")
+    node.set_host_memory(cgroup, 7 * GIB, limit=8 * GIB)
+    gpu.hold(node.start_process("python3", cgroup=cgroup.replace("/kubepods/burstable", "/../..")), GIB)
+    start()
+    scrape = scrape_when(lambda scrape: scrape.value("workload_host_memory_limit_bytes") == 8 * GIB)
+    assert scrape.value("workload_host_memory_bytes", pod="llm-0") == 7 * GIB
+
+
+def test_it_reads_the_hosts_job_mapping(start, gpu, scratch):
+    start(hostPaths={"jobMapping": "/var/lib/job-mapping"})
+    (scratch / "var/lib/job-mapping/0").write_text("42\n")
+    scrape_when(lambda scrape: scrape.value("workload_gpu_never_used", gpu=0, slurm_job=42))
 
 
 def test_a_job_in_another_pod_reports_through_the_socket_mounted_read_only(

@@ -8,15 +8,20 @@ import time
 
 import pytest
 from deploy_tools import CHART, DAEMON_ADDRESS, DEPLOY, ROOT, load, private_network, run
-from panel_queries import DASHBOARDS, PANELS, filled_in
+from panel_queries import DASHBOARDS, PANELS, filled_in, shown
 from prometheus_server import api, prometheus, query
 
+from gpumemd.web.metric_table import TABLE
 from harness import Daemon, wait_for
 
 pytestmark = pytest.mark.timeout(300)
 
-# The demo has nothing to list in these. test_dashboard_values.py does.
-EMPTY_IN_THE_DEMO = {"fleet/Faulty GPUs", "fleet/Allocated and unused GPUs"}
+# The demo has nothing for these, or for a part of them. test_dashboard_values.py does.
+EMPTY_IN_THE_DEMO = {
+    *("fleet/Faulty GPUs", "fleet/Recent Xids", "node/Recent Xids", "fleet/Allocated and unused GPUs"),
+    *("fleet/Use by owner", "fleet/Nearest to their host limit", "node/Workloads' host memory"),
+    "node/Hardware",
+}
 FILLED = {name: panel for name, panel in PANELS.items() if name not in EMPTY_IN_THE_DEMO}
 
 
@@ -24,10 +29,10 @@ FILLED = {name: panel for name, panel in PANELS.items() if name not in EMPTY_IN_
 def demo(tmp_path_factory):
     directory = tmp_path_factory.mktemp("demo")
     with private_network():
-        daemon = Daemon(directory, "--demo", "--listen", DAEMON_ADDRESS)
+        daemon = Daemon(directory, "--demo", "--idle-after", "2s", "--listen", DAEMON_ADDRESS)
         try:
             with prometheus(DEPLOY / "prometheus" / "prometheus.yml", directory / "data"):
-                wait_for(lambda: query("rate(gpumemd_oom_events_total[1h])"), 120)  # That takes two scrapes.
+                wait_for(lambda: query("rate(gpumemd_workload_last_oom_timestamp_seconds[1h])"), 120)
                 yield
         finally:
             daemon.stop()
@@ -50,7 +55,7 @@ def test_every_query_returns_data(demo, panel):
         assert result, expression
         labels = {label for series in result for label in series["metric"]}
         in_legend = set(re.findall(r"{{(\w+)}}", target.get("legendFormat", "")))
-        assert in_legend - {"mig_uuid"} <= labels  # The demo has no MIG.
+        assert in_legend - {"mig_uuid", "profile"} <= labels  # The demo has no MIG.
 
 
 @pytest.mark.parametrize("dashboard", DASHBOARDS.values(), ids=DASHBOARDS)
@@ -81,24 +86,23 @@ def test_the_ledger_adds_up_to_the_capacity(demo, panel, gpu):
 
 
 def test_the_notebook_is_the_only_idle_holder(demo):
-    (target,) = PANELS["fleet/Held by idle workloads"]["targets"]
-    assert [series["metric"]["workload"].strip() for series in query(filled_in(target["expr"]))] == ["nobody"]
+    assert list(shown("fleet/Held by idle workloads")["Held"]) == [f"{DAEMON_ADDRESS} nobody"]
 
 
 @pytest.mark.parametrize("name", DASHBOARDS)
 def test_the_demo_is_marked_as_simulated(demo, name):
     panel = DASHBOARDS[name]["panels"][0]
-    shown = value(panel["targets"][0]["expr"], time.time())
-    assert panel["fieldConfig"]["defaults"]["mappings"][0]["options"][f"{shown:g}"]["text"] == "SIMULATED"
+    words = panel["fieldConfig"]["defaults"]["mappings"][0]["options"]
+    is_simulated = value(panel["targets"][0]["expr"], time.time())
+    assert words[f"{is_simulated:g}"]["text"] == "SIMULATED"
 
 
 @pytest.mark.parametrize("name", ["alerts.yml", "allocation.yml", "dcgm.yml"])
-def test_the_rules_read_only_series_that_the_daemon_has(demo, name):
+def test_the_rules_read_only_series_that_the_daemon_has(name):
     rules = [rule for group in load(CHART / "rules" / name)["groups"] for rule in group["rules"]]
-    wanted = {metric for rule in rules for metric in re.findall(r"(?<!:)gpumemd_\w+", rule["expr"])}
+    wanted = {metric for rule in rules for metric in re.findall(r"(?<!:)gpumemd_(\w+)", rule["expr"])}
     assert wanted
-    of_mig = {"gpumemd_mig_memory_capacity_bytes", "gpumemd_mig_memory_used_bytes"}  # The demo has none.
-    assert wanted - of_mig <= set(api("label/__name__/values"))
+    assert wanted <= {metric.name for group in TABLE for metric in group.metrics}
 
 
 @pytest.mark.parametrize("path", ["dashboards/fleet.json", "rules/alerts.yml"])

@@ -67,8 +67,9 @@ def test_a_path_with_a_newline_is_not_cut(enter):
     assert enter(PYTHONPATH="/one\ntwo")["PYTHONPATH"].endswith("/one\ntwo")
 
 
-def test_python_then_has_the_agent_and_the_users_modules(enter, scratch):
-    (scratch / "mine.py").touch()
+def test_python_then_has_the_users_modules_and_with_a_gpu_library_the_agent(enter, scratch):
+    (scratch / "pycuda.py").touch()
     env = enter(PYTHONPATH=str(scratch), GPUMEMD_SOCKET=str(scratch / "socket"))
-    code = "import mine, sys; print('gpumemd.agent' in sys.modules)"
-    assert run(sys.executable, "-c", code, env=env) == "True\n"
+    has_agent = "print('gpumemd.agent' in sys.modules)"
+    code = f"import sys; {has_agent}; import pycuda; {has_agent}"
+    assert run(sys.executable, "-c", code, env=env) == "False\nTrue\n"

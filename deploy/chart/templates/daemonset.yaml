@@ -2,6 +2,15 @@
 {{- $own := mergeOverwrite (include "gpumemd.confined" . | fromYaml) (.Values.securityContext | default dict) }}
 {{- $group := merge (dict) (pick $own "runAsGroup") $security | dig "runAsGroup" 0 | int }}
 {{- $nri := (.Values.nri).enabled }}
+{{- $jobMapping := .Values.hostPaths.jobMapping }}
+{{- $env := dict "GPUMEMD_CGROUP_ROOT" "/host/cgroup" }}
+{{- if $jobMapping }}
+{{- $_ := set $env "GPUMEMD_JOB_MAPPING_DIR" "/host/job-mapping" }}
+{{- end }}
+{{- if not $nri }}
+{{- /* Access to every GPU, without taking one from the scheduler. */}}
+{{- $_ := set $env "NVIDIA_VISIBLE_DEVICES" "all" }}
+{{- end }}
 {{- $tokenSecret := include "gpumemd.tokenSecret" . }}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -86,14 +95,12 @@ spec:
             - {{ quote . }}
             {{- end }}
           env:
-            {{- $names := list }}
             {{- range .Values.extraEnv }}
-            {{- $names = append $names .name }}
+            {{- $_ := unset $env .name }}
             - {{ toJson . }}
             {{- end }}
-            {{- if not (or $nri (has "NVIDIA_VISIBLE_DEVICES" $names)) }}
-            # Access to every GPU, without taking one from the scheduler.
-            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            {{- range $name, $value := $env }}
+            - {name: {{ $name }}, value: {{ $value }}}
             {{- end }}
           ports:
             - {name: http, containerPort: 9478}
@@ -112,6 +119,10 @@ spec:
             - {name: socket, mountPath: /run/gpumemd}
             - {name: state, mountPath: /var/lib/gpumemd}
             - {name: container-logs, mountPath: /var/log/containers, readOnly: true}
+            - {name: host-cgroups, mountPath: /host/cgroup, readOnly: true}
+            {{- if $jobMapping }}
+            - {name: host-job-mapping, mountPath: /host/job-mapping, readOnly: true}
+            {{- end }}
             {{- if $tokenSecret }}
             - {name: token, mountPath: /etc/gpumemd, readOnly: true}
             {{- end }}
@@ -126,6 +137,12 @@ spec:
           hostPath: {path: {{ quote .Values.hostPaths.state }}, type: DirectoryOrCreate}
         - name: container-logs
           hostPath: {path: {{ quote .Values.hostPaths.containerLogs }}, type: Directory}
+        - name: host-cgroups
+          hostPath: {path: {{ .Values.hostPaths.cgroups | default "/sys/fs/cgroup" | quote }}, type: Directory}
+        {{- with $jobMapping }}
+        - name: host-job-mapping
+          hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+        {{- end }}
         {{- with $tokenSecret }}
         - name: token
           secret: {secretName: {{ . }}, defaultMode: 0440}

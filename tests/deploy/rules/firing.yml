@@ -35,44 +35,75 @@ tests:
               summary: GPU 0 of a is on course to be full within two hours.
               description: Find the workload that grows on the node dashboard, and checkpoint or restart it before it fails.
 
-  - name: the first OOM, on a node and in a sidecar that sees no GPU
+  - name: OOMs whose series begin with them, as after a restart, and a sidecar that then goes with its pod
     interval: 1m
     input_series:
-      - {series: 'gpumemd_oom_events_total{instance="a", gpu="0"}', values: 0+0x4 1+0x20}
-      - {series: 'gpumemd_oom_events_total{instance="research/trainer"}', values: 0+0x4 1+0x20}
+      - series: 'gpumemd_workload_last_oom_timestamp_seconds{instance="a", gpu="0", slurm_job="42", user="u1", cause="leak", outcome="fatal"}'
+        values: _x5 290+0x20
+      - series: 'gpumemd_workload_last_oom_timestamp_seconds{instance="a", gpu="1", user="u2", cause="neighbor", outcome="inferred"}'
+        values: _x5 290+0x20
+      - series: 'gpumemd_workload_last_oom_timestamp_seconds{instance="a", gpu="1", user="u3", cause="too_large", outcome="caught"}'
+        values: _x5 290+0x20
+      - series: 'gpumemd_workload_last_oom_timestamp_seconds{instance="ml/llm", namespace="ml", pod="llm", cause="host_oom", outcome="fatal"}'
+        values: _x5 290 stale
     alert_rule_test:
       - {alertname: GpuOutOfMemory, eval_time: 4m}
       - alertname: GpuOutOfMemory
-        eval_time: 5m
+        eval_time: 8m
         exp_alerts:
-          - exp_labels: {severity: warning, instance: a, gpu: "0"}
+          - exp_labels: {severity: warning, instance: a, gpu: "0", slurm_job: "42", user: u1, cause: leak, outcome: fatal}
             exp_annotations:
-              summary: A job ran out of memory on GPU 0 of a.
-              description: &oom Run `gpumemd incidents` there for the cause, and for who held the memory.
-          - exp_labels: {severity: warning, instance: research/trainer}
+              summary: "42 ran out of memory on GPU 0 of a (cause: leak)."
+              description: &oom Run `gpumemd incidents` there for who held the memory, and for what to change.
+          - exp_labels: {severity: warning, instance: a, gpu: "1", user: u2, cause: neighbor, outcome: inferred}
             exp_annotations:
-              summary: A job ran out of memory on research/trainer.
+              summary: "u2 probably ran out of memory on GPU 1 of a (cause: neighbor)."
               description: *oom
-      - {alertname: GpuOutOfMemory, eval_time: 20m}
+          - exp_labels: {severity: warning, instance: ml/llm, namespace: ml, pod: llm, cause: host_oom, outcome: fatal}
+            exp_annotations:
+              summary: "llm ran out of host memory on ml/llm (cause: host_oom)."
+              description: *oom
+      - {alertname: GpuOutOfMemory, eval_time: 15m}
 
-  - name: a forgotten notebook, beside one that is small and one that ran a cell
+  - name: one job is near its host limit, one only touches it, and one has none
     interval: 1m
     input_series:
-      - {series: 'gpumemd_workload_gpu_memory_bytes{instance="a", gpu="0", pod="forgotten"}', values: 21474836480+0x130}
-      - {series: 'gpumemd_workload_gpu_utilization_ratio{instance="a", gpu="0", pod="forgotten"}', values: 0+0x130}
-      - {series: 'gpumemd_workload_gpu_memory_bytes{instance="a", gpu="0", pod="small"}', values: 1e9+0x130}
-      - {series: 'gpumemd_workload_gpu_utilization_ratio{instance="a", gpu="0", pod="small"}', values: 0+0x130}
-      - {series: 'gpumemd_workload_gpu_memory_bytes{instance="a", gpu="0", pod="used"}', values: 20e9+0x130}
-      - {series: 'gpumemd_workload_gpu_utilization_ratio{instance="a", gpu="0", pod="used"}', values: 0+0x60 0.02 0+0x70}
+      - {series: 'gpumemd_workload_host_memory_bytes{instance="a", pod="near"}', values: 95e9+0x10}
+      - {series: 'gpumemd_workload_host_memory_limit_bytes{instance="a", pod="near"}', values: 100e9+0x10}
+      - {series: 'gpumemd_workload_host_memory_bytes{instance="a", pod="loads"}', values: 95e9 95e9 50e9+0x8}
+      - {series: 'gpumemd_workload_host_memory_limit_bytes{instance="a", pod="loads"}', values: 100e9+0x10}
+      - {series: 'gpumemd_workload_host_memory_bytes{instance="a", pod="unlimited"}', values: 900e9+0x10}
+    alert_rule_test:
+      - {alertname: GpuJobNearHostMemoryLimit, eval_time: 4m}
+      - alertname: GpuJobNearHostMemoryLimit
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, pod: near}
+            exp_annotations:
+              summary: near on a has 95% of the host memory that it may use.
+              description: Raise its limit or lower its number of data loader workers, before the kernel kills it.
+
+  - name: a forgotten notebook over two restarts, beside one that is small and one that runs a cell
+    interval: 1m
+    input_series:
+      - series: 'gpumemd_workload_gpu_memory_idle_bytes{instance="a", gpu="0", pod="forgotten"}'
+        values: 0+0x14 21474836480+0x84 stale _ 21474836480+0x22 stale _ 21474836480+0x4
+      - series: 'gpumemd_workload_gpu_memory_idle_seconds{instance="a", gpu="0", pod="forgotten"}'
+        values: _x15 900+60x84 stale _ 6120+60x22 stale _ 7620+60x4
+      - {series: 'gpumemd_workload_gpu_memory_idle_bytes{instance="a", gpu="0", pod="small"}', values: 1e9+0x130}
+      - {series: 'gpumemd_workload_gpu_memory_idle_seconds{instance="a", gpu="0", pod="small"}', values: 900+60x130}
+      - {series: 'gpumemd_workload_gpu_memory_idle_bytes{instance="a", gpu="0", pod="used"}', values: 20e9+0x100 0+0x14 20e9+0x15}
+      - {series: 'gpumemd_workload_gpu_memory_idle_seconds{instance="a", gpu="0", pod="used"}', values: 900+60x100 stale _x14 900+60x15}
     alert_rule_test:
       - {alertname: GpuMemoryHeldIdle, eval_time: 119m}
       - alertname: GpuMemoryHeldIdle
-        eval_time: 121m
-        exp_alerts:
+        eval_time: 120m
+        exp_alerts: &forgotten
           - exp_labels: {severity: info, instance: a, gpu: "0", pod: forgotten}
             exp_annotations:
               summary: forgotten holds 20GiB of GPU 0 of a, and has been idle for two hours.
               description: Ask its owner to end it. It is often a forgotten notebook or a hung job.
+      - {alertname: GpuMemoryHeldIdle, eval_time: 126m, exp_alerts: *forgotten}
 
   - name: a job that does little keeps 30 GiB of cache
     interval: 1m
@@ -115,20 +146,37 @@ tests:
               summary: NVML cannot be started on b.
               description: The daemon's log has the cause. After a driver upgrade, reload the kernel module or reboot.
 
-  - name: an Xid error passes
+  - name: Xids of each kind come and pass
     interval: 1m
     input_series:
-      - {series: 'gpumemd_xid_events_total{instance="a", gpu="0"}', values: 0+0x4 1+0x20}
+      - {series: 'gpumemd_last_xid_timestamp_seconds{instance="a", gpu="0", code="13", kind="job", meaning="a fault"}', values: _x5 290+0x20}
+      - {series: 'gpumemd_last_xid_timestamp_seconds{instance="a", gpu="0", code="79", kind="hardware", meaning="gone"}', values: _x5 290+0x20}
+      - {series: 'gpumemd_last_xid_timestamp_seconds{instance="a", gpu="0", code="63", kind="hardware", meaning="a bad row"}', values: _x5 290+0x20}
+      - {series: 'gpumemd_last_xid_timestamp_seconds{instance="a", gpu="0", code="999", kind="unknown", meaning="new"}', values: _x5 290+0x20}
     alert_rule_test:
       - {alertname: GpuXidError, eval_time: 4m}
       - alertname: GpuXidError
         eval_time: 5m
         exp_alerts:
-          - exp_labels: {severity: warning, instance: a, gpu: "0"}
+          - exp_labels: {severity: warning, instance: a, gpu: "0", code: "13", kind: job, meaning: a fault}
             exp_annotations:
-              summary: GPU 0 of a raised an Xid error.
-              description: Run `gpumemd incidents` there for the code, which tells a job's fault from the hardware's.
-      - {alertname: GpuXidError, eval_time: 20m}
+              summary: "GPU 0 of a raised Xid 13: a fault."
+              description: This points at a job, not at the hardware. `gpumemd incidents` there shows who was on the GPU.
+          - exp_labels: {severity: critical, instance: a, gpu: "0", code: "79", kind: hardware, meaning: gone}
+            exp_annotations:
+              summary: "GPU 0 of a raised Xid 79: gone."
+              description: This points at the hardware. Drain the node and reset the GPU, and have it checked if that recurs.
+          - exp_labels: {severity: warning, instance: a, gpu: "0", code: "63", kind: hardware, meaning: a bad row}
+            exp_annotations:
+              summary: "GPU 0 of a raised Xid 63: a bad row."
+              description: >-
+                This points at the hardware. Reset the GPU when its jobs have ended.
+                `gpumemd incidents` there shows who was on the GPU.
+          - exp_labels: {severity: warning, instance: a, gpu: "0", code: "999", kind: unknown, meaning: new}
+            exp_annotations:
+              summary: "GPU 0 of a raised Xid 999: new."
+              description: "`gpumemd incidents` there shows who was on the GPU."
+      - {alertname: GpuXidError, eval_time: 15m}
 
   - name: sampling stops on node a, while b only has a wrong clock and c has no driver
     interval: 1m
@@ -174,14 +222,17 @@ tests:
       - {series: 'gpumemd_mig_memory_used_bytes{instance="a", gpu="0", mig_uuid="MIG-leaks"}', values: 1e9+1e8x40}
       - {series: 'gpumemd_mig_memory_capacity_bytes{instance="a", gpu="0", mig_uuid="MIG-level"}', values: 10e9+0x40}
       - {series: 'gpumemd_mig_memory_used_bytes{instance="a", gpu="0", mig_uuid="MIG-level"}', values: 0 9.9e9+0x39}
+      - {series: 'gpumemd_mig_info{instance="a", gpu="0", mig_uuid="MIG-swings", profile="1g.10gb"}', values: 1+0x40}
+      - {series: 'gpumemd_mig_info{instance="a", gpu="0", mig_uuid="MIG-leaks"}', values: 1+0x40}
+      - {series: 'gpumemd_mig_info{instance="a", gpu="0", mig_uuid="MIG-level", profile="1g.10gb"}', values: 1+0x40}
     alert_rule_test:
       - {alertname: GpuMigMemoryNearlyFull, eval_time: 15m}
       - alertname: GpuMigMemoryNearlyFull
         eval_time: 17m
         exp_alerts:
-          - exp_labels: {severity: warning, instance: a, gpu: "0", mig_uuid: MIG-swings}
+          - exp_labels: {severity: warning, instance: a, gpu: "0", mig_uuid: MIG-swings, profile: 1g.10gb}
             exp_annotations:
-              summary: MIG-swings on GPU 0 of a keeps peaking at 98% of its memory.
+              summary: MIG-swings (1g.10gb) on GPU 0 of a keeps peaking at 98% of its memory.
               description: Find its workload on the node dashboard, and lower its batch size or give it a larger instance.
       - {alertname: GpuMigMemoryFillingUp, eval_time: 30m}
       - alertname: GpuMigMemoryFillingUp

@@ -32,13 +32,13 @@ tests:
       - {series: 'gpumemd_workload_pool_used_bytes{gpu="0", pod="server"}', values: 5e9+0x240}
     promql_expr_test: *nothing_ever_fired
 
-  - name: a sidecar has no NVML, and a restarted daemon's counters begin again
+  - name: a sidecar has no NVML, and a restarted daemon serves an old OOM and an old Xid again
     interval: 1m
     input_series:
       - {series: 'gpumemd_nvml_up{job="gpumemd-sidecar"}', values: 0+0x240}
       - {series: 'up{job="gpumemd"}', values: 1+0x59 0 0 1+0x178}
-      - {series: 'gpumemd_oom_events_total{gpu="0"}', values: 3+0x59 _ _ 0+0x178}
-      - {series: 'gpumemd_xid_events_total{gpu="0"}', values: 1+0x59 _ _ 0+0x178}
+      - {series: 'gpumemd_workload_last_oom_timestamp_seconds{outcome="fatal"}', values: -900+0x59 stale _ -900+0x178}
+      - {series: 'gpumemd_last_xid_timestamp_seconds{kind="hardware"}', values: -900+0x59 stale _ -900+0x178}
     promql_expr_test: *nothing_ever_fired
 
   - name: page cache fills a GB200, beside a job of 10 GB
@@ -46,8 +46,19 @@ tests:
     input_series:
       - *capacity
       - {series: 'gpumemd_gpu_info{gpu="0", name="NVIDIA GB200"}', values: 1+0x240}
-      - {series: 'gpumemd_gpu_memory_used_bytes{gpu="0"}', values: 10e9+1e9x68 78e9+0x171}
-      - {series: 'gpumemd_gpu_memory_peak_bytes{gpu="0"}', values: 10e9+1e9x68 79.5e9+0x171}
-      - {series: 'gpumemd_gpu_memory_free_bytes{gpu="0"}', values: 70e9-1e9x68 2e9+0x171}
-      - {series: 'gpumemd_gpu_memory_unattributed_bytes{gpu="0"}', values: 0+1e9x68 68e9+0x171}
+      - &used {series: 'gpumemd_gpu_memory_used_bytes{gpu="0"}', values: 10e9+1e9x68 78e9+0x171}
+      - &peak {series: 'gpumemd_gpu_memory_peak_bytes{gpu="0"}', values: 10e9+1e9x68 79.5e9+0x171}
+      - &free {series: 'gpumemd_gpu_memory_free_bytes{gpu="0"}', values: 70e9-1e9x68 2e9+0x171}
+      - &cache {series: 'gpumemd_gpu_memory_unattributed_bytes{gpu="0"}', values: 0+1e9x68 68e9+0x171}
+    promql_expr_test: *nothing_ever_fired
+
+  - name: the same on a GPU of any name that is a NUMA node
+    interval: 1m
+    input_series:
+      - {series: 'gpumemd_gpu_info{gpu="0", name="NVIDIA Graphics Device", numa_node="true"}', values: 1+0x240}
+      - *capacity
+      - *used
+      - *peak
+      - *free
+      - *cache
     promql_expr_test: *nothing_ever_fired
