@@ -37,7 +37,7 @@ def _default_state_dir() -> Path:
 @option("--socket", "Unix socket for clients. Default: in /run/gpumemd, else in /tmp/gpumemd-UID.", type=PATH)
 @option(
     "--state-dir",
-    "Where incidents and exits are kept. Default: /var/lib/gpumemd for root, else in ~/.local/state.",
+    "Where records are kept. Default: /var/lib/gpumemd for root, else in ~/.local/state.",
     type=PATH,
 )
 @option("--interval", "Time between full samples.", type=duration("10ms", "1m"), default="1s")

@@ -23,6 +23,13 @@ from harness import SocketClient, pool, wait_for
 SECONDS = int(os.environ.get("SOAK_SECONDS", 30))
 KILLS = int(os.environ.get("SOAK_KILLS", 4))
 
+HOLDER = {"name": "history", "kind": "list", "size_bytes": GIB, "tensors": 64, "items": 64}
+EXPLANATION = {
+    "framework": "pytorch",
+    "roles": {"other_tensors_bytes": GIB},
+    "private": {"holders": [HOLDER]},
+}
+
 STEPPING_CLOCK = """
 import time
 real = time.time
@@ -61,7 +68,7 @@ class Storm:
             client.send(
                 name="rank",
                 pools=[pool(f"p{self.chance.random()}", uuid)],
-                ooms=[{"gpu": uuid}] * (kind == 2),
+                ooms=[{"gpu": uuid, "explanation": EXPLANATION}] * (kind == 2),
             )
         if len(self.clients) > 40:
             self.clients.popleft().close()
@@ -80,7 +87,7 @@ class Storm:
         series = [line.rpartition(" ")[0] for line in response.text.splitlines() if line[0] != "#"]
         assert response.is_success
         assert len(set(series)) == len(series)
-        return len(series)
+        return sum("last_oom" not in each for each in series)  # Those stay for long enough to alert on.
 
     def check_the_ledger(self):
         snapshot = self.daemon.get("/v1/snapshot")
@@ -97,6 +104,7 @@ class Storm:
     def measure(self):
         process = psutil.Process(self.daemon.process.pid)
         self.daemon.get("/v1/history", seconds=60)
+        self.daemon.get("/v1/jobs", limit=100)
         self.footprints.append(
             {
                 "rss": process.memory_info().rss,
@@ -156,16 +164,30 @@ def test_a_storm_breaks_no_scrape_and_leaves_nothing_behind(node, serve, scratch
         client.close()
     wait_for(lambda: all(gpu["up"] for gpu in daemon.get("/v1/gpus")))
     wait_for(lambda: storm.scrape() == series_at_rest)
+    wait_for(lambda: not daemon.get("/v1/jobs", running=True))
+    jobs = [
+        each["owner"]["slurm_job"]
+        for each in daemon.get("/v1/jobs", limit=10_000)
+        if "slurm_job" in each["owner"]
+    ]
+    assert len(set(jobs)) == len(jobs) > 0
+    assert any("roles" in each for each in daemon.get("/v1/incidents"))
 
 
 @pytest.mark.timeout(20 * KILLS + 60)
 def test_nothing_that_was_shown_is_lost_to_a_kill(node, gpu, serve):
     chance, incidents, exits = random.Random(0), {}, set()
+    jobs, survivor = set(), node.start_process("survivor")
     for life in range(KILLS + 1):
+        gpu.hold(survivor, GIB if life else 70 * GIB)
         daemon = serve("--interval", "20ms")
+        assert [each["peak_gpu_bytes"] for each in daemon.get("/v1/jobs", pid=survivor)] == [70 * GIB]
+        assert jobs <= {json.dumps(each) for each in daemon.get("/v1/jobs", running=False, limit=10_000)}
         now_shown = {each["id"]: each["count"] for each in daemon.get("/v1/incidents", limit=10_000)}
         assert all(now_shown.get(shown, 0) >= count for shown, count in incidents.items())
         assert exits <= {json.dumps(each) for each in daemon.get("/v1/exited", limit=10_000)}
+        pids = [each["pid"] for each in daemon.get("/v1/exited", limit=10_000)]
+        assert len(set(pids)) == len(pids)
 
         gpu.hold(pid := node.start_process("job"), GIB)
         killer = threading.Timer(chance.uniform(0.2, 1), daemon.process.send_signal, [signal.SIGKILL])
@@ -176,8 +198,9 @@ def test_nothing_that_was_shown_is_lost_to_a_kill(node, gpu, serve):
                 daemon.put(f"job-{life}-{step % 20}", ooms=[{"gpu": gpu.uuid}])
                 incidents |= {each["id"]: each["count"] for each in daemon.get("/v1/incidents", limit=20)}
                 exits |= {json.dumps(each) for each in daemon.get("/v1/exited", limit=20)}
-                if incidents and exits and not killer.ident:
+                jobs |= {json.dumps(each) for each in daemon.get("/v1/jobs", running=False, limit=20)}
+                if incidents and jobs and not killer.ident:
                     killer.start()
         node.end_process(pid)
         daemon.process.wait()
-    print(f"{len(incidents)} incidents and {len(exits)} exits were shown")
+    print(f"{len(incidents)} incidents, {len(exits)} exits and {len(jobs)} jobs were shown")
