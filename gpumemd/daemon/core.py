@@ -18,6 +18,7 @@ from gpumemd.daemon.supervisor import Supervisor
 from gpumemd.daemon.watchdog import Watchdog
 from gpumemd.errors import Refusal
 from gpumemd.model import as_json
+from gpumemd.sampling.children.launch import Launched
 from gpumemd.sampling.readings import Assignment, DriverFailed, GpuFailed, Message, Sample, Xid
 from gpumemd.watching.feeder import Feeder
 
@@ -49,10 +50,13 @@ class Core:
         self._timer: asyncio.TimerHandle | None = None
 
     @contextlib.asynccontextmanager
-    async def running(self, listener: socket.socket | None) -> AsyncIterator[None]:
+    async def running(
+        self, listener: socket.socket | None, sampler: Launched | None = None
+    ) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self._cancel_timer)
             stack.push_async_callback(self._supervisor.stop)
+            self._supervisor.launched_early = sampler
             self._supervisor.start()
             self.refresh()
             if listener:

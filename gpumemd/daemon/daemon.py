@@ -21,12 +21,12 @@ from gpumemd.daemon.job_mapping import JobMapping
 from gpumemd.daemon.settings import Settings
 from gpumemd.daemon.storage.saver import Saver
 from gpumemd.daemon.storage.store import Store
-from gpumemd.daemon.supervisor import CALL_PATIENCE
 from gpumemd.daemon.trim import Trimmer
 from gpumemd.errors import Refusal
 from gpumemd.explanation import ProcessContents
 from gpumemd.model import Host, Incident, Job, Series, Snapshot, TrimResult, as_json
 from gpumemd.reports import Report, SocketMessage, TrimRequest
+from gpumemd.sampling.children.launch import CALL_PATIENCE
 from gpumemd.sampling.host.table import ProcessTable
 from gpumemd.sampling.readings import Assignment
 from gpumemd.selection import Selection

@@ -3,17 +3,15 @@
 import asyncio
 import contextlib
 import logging
-import os
 import pickle
 import signal
-import socket
 import time
 from collections.abc import Callable
 
 from gpumemd.sampling.children.channel import HEADER_BYTES, encode
-from gpumemd.sampling.children.heartbeat import Heartbeat
-from gpumemd.sampling.children.process import GRACE_SECONDS, START_SECONDS, spawn
-from gpumemd.sampling.readings import Assignment, DriverFailed, GpuFailed, Message, SampleNow
+from gpumemd.sampling.children.launch import Launched
+from gpumemd.sampling.children.process import GRACE_SECONDS
+from gpumemd.sampling.readings import DriverFailed, GpuFailed, Message, SampleNow
 
 log = logging.getLogger(__name__)
 
@@ -22,15 +20,8 @@ _ENDED_FROM_OUTSIDE = (0, -signal.SIGKILL)
 
 
 class SamplerProcess:
-    def __init__(self, assignment: Assignment, env: dict[str, str]) -> None:
-        with contextlib.ExitStack() as stack:
-            descriptor = Heartbeat.allocate()
-            stack.callback(os.close, descriptor)
-            self._heartbeat = Heartbeat(descriptor)
-            self._heartbeat.promise(START_SECONDS)
-            self._line, theirs = socket.socketpair()
-            self._line.sendall(encode((assignment, descriptor)))
-            self._process = spawn("stream", stack.enter_context(theirs), pass_fds=[descriptor], env=env)
+    def __init__(self, launched: Launched) -> None:
+        assignment, self._process, self._line, self._heartbeat = launched
         self._patience = assignment.patience
         self._writer: asyncio.StreamWriter | None = None
 

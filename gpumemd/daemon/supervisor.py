@@ -11,6 +11,7 @@ from typing import Any
 
 from gpumemd.daemon.sampler_process import SamplerProcess
 from gpumemd.daemon.watchdog import Watchdog
+from gpumemd.sampling.children.launch import Launched, launch
 from gpumemd.sampling.children.process import GRACE_SECONDS
 from gpumemd.sampling.readings import (
     Assignment,
@@ -22,7 +23,6 @@ from gpumemd.sampling.readings import (
     SamplerError,
 )
 
-CALL_PATIENCE = 3.0  # Calls stall for some 200 ms in normal use.
 RETRY_PATIENCE = 8.0
 PROBATION_SECONDS = 60.0
 _PART = "sampling"
@@ -43,6 +43,7 @@ class Supervisor:
         watchdog: Watchdog,
     ) -> None:
         self._assignment, self._env, self._pass_on, self._watchdog = assignment, env, deliver, watchdog
+        self.launched_early: Launched | None = None  # Taken as the first main sampler.
         self._running: set[SamplerProcess] = set()
         self._had_error = False
         self._main: asyncio.Task[None] | None = None
@@ -123,7 +124,8 @@ class Supervisor:
     async def _run(self, assignment: Assignment, deliver: Callable[[Message], None]) -> None:
         """One sampler's life. It is waited for, so that stuck ones cannot pile up."""
         try:
-            sampler = SamplerProcess(assignment, self._env)
+            early, self.launched_early = self.launched_early, None
+            sampler = SamplerProcess(early or launch(assignment, self._env))
         except OSError as error:
             deliver(DriverFailed(f"the sampler cannot be started: {error.strerror}", is_ours=True))
             return

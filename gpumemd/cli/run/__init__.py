@@ -1,6 +1,7 @@
 """`gpumemd run`: `time -v` for GPU memory."""
 
 import contextlib
+import gc
 import json
 import os
 import resource
@@ -22,7 +23,11 @@ from gpumemd.injection import (
     SNAPSHOT_VARIABLE,
     python_path,
 )
+from gpumemd.sampling.children.launch import CALL_PATIENCE, Launched, launch
+from gpumemd.sampling.readings import Assignment
 from gpumemd.watching.messages import TreeMeasure, Watch
+
+_SAMPLE_SECONDS = 0.5
 
 
 @click.command(cls=CommandWithLines, context_settings={"allow_interspersed_args": False})
@@ -65,14 +70,19 @@ def run(
         raise click.UsageError(f"cannot write the snapshot to {snapshot}")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     relay = Relay(command)
-    # Imported after the forks, which so stay small.
+    assignment = Assignment(max(_SAMPLE_SECONDS, interval), interval, False, CALL_PATIENCE, sensors=False)
+    sampler = _launch_early(assignment)
+    # Imported after the forks, which so stay small, and while the sampler starts NVML.
+    gc.disable()
     from gpumemd.cli.run.observer import Observer
     from gpumemd.cli.run.text import as_text
     from gpumemd.model import as_json
 
-    observer = Observer(
-        Watch(os.getpid(), itself=False, descendants=True, interval=interval, host=host), snapshot
-    )
+    gc.freeze()  # No collection goes through the modules, now or at the exit.
+    gc.enable()
+
+    order = Watch(os.getpid(), itself=False, descendants=True, interval=interval, host=host)
+    observer = Observer(order, assignment, snapshot)
     environment = environment_as_given() | {
         "PYTHONPATH": python_path(os.environ),
         RUN_VARIABLE: f"{os.environ.get(RUN_VARIABLE, '')} {observer.socket_name}".strip(),
@@ -81,7 +91,7 @@ def run(
         **({LINES_VARIABLE: "1"} if lines is not None else {}),
         **({SNAPSHOT_VARIABLE: str(snapshot)} if snapshot else {}),
     }
-    observer.start()
+    observer.start(sampler)
     try:
         running = RunningCommand(command, environment)
     except (OSError, ValueError) as error:
@@ -109,6 +119,13 @@ def run(
     relay.close()
     observer.join()
     exit_like(outcome.status)
+
+
+def _launch_early(assignment: Assignment) -> Launched | None:
+    try:
+        return launch(assignment, {})
+    except OSError:  # The observer tries again, and says why it cannot.
+        return None
 
 
 def _tell_daemon(pid: int, outcome: Outcome) -> None:

@@ -1,16 +1,9 @@
-"""`run --lines [FILE]`: tells a file from the command, and gives the largest peak's snapshot that name."""
+"""Tells the optional FILE of `run --lines` from the command."""
 
-import contextlib
 import os
 import shutil
-from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
 
 import click
-
-from gpumemd.explanation import ProcessContents
-from gpumemd.injection import snapshot_of
 
 FLAG = "--lines"
 
@@ -33,18 +26,3 @@ def _starts_with_a_file(words: list[str]) -> bool:
     if len(words) < 2 or words[0].startswith("-"):
         return False
     return not shutil.which(words[0]) or (words[1] == "--" and os.sep not in words[0])
-
-
-def with_snapshots(processes: list[ProcessContents], file: Path) -> Iterator[ProcessContents]:
-    """The first that has saved a snapshot gets the file's own name."""
-    is_first = True
-    for process in processes:
-        path = snapshot_of(str(file), process.pid)
-        if not os.path.exists(path):
-            yield process
-            continue
-        if is_first:
-            with contextlib.suppress(OSError):  # It then keeps the name that it has.
-                path = str(Path(path).replace(file))
-        is_first = False
-        yield replace(process, snapshot=path)

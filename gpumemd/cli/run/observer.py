@@ -16,7 +16,7 @@ from gpumemd.cli.run.command import Outcome
 from gpumemd.cli.run.report import Json, RunLog
 from gpumemd.daemon.admission import Admission
 from gpumemd.daemon.core import Core
-from gpumemd.daemon.supervisor import CALL_PATIENCE
+from gpumemd.sampling.children.launch import Launched
 from gpumemd.sampling.host.owners import Owners
 from gpumemd.sampling.host.table import ProcessTable
 from gpumemd.sampling.readings import Assignment
@@ -28,26 +28,25 @@ from gpumemd.watching.messages import Watch
 from gpumemd.watching.tree_watch import TreeWatch, new_outline
 
 _START_PATIENCE_SECONDS = 3.0  # A driver that is slower to start holds the command up no further.
-_SAMPLE_SECONDS = 0.5
 _LONGEST_USUAL_GAP_SECONDS = 1.0
 
 
 class Observer:
-    def __init__(self, order: Watch, snapshot: Path | None) -> None:
+    def __init__(self, order: Watch, assignment: Assignment, snapshot: Path | None) -> None:
         self.socket_name = f"gpumemd-run-{os.urandom(8).hex()}"
-        self._order, self._snapshot = order, snapshot
+        self._order, self._assignment, self._snapshot = order, assignment, snapshot
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind("\0" + self.socket_name)  # Abstract, so that nothing is left behind.
         self._listener.listen(socket.SOMAXCONN)
-        self._thread = threading.Thread(target=self._run, daemon=True)
         self._ready = threading.Event()
         self._started: Future[float] = Future()
         self._ended: Future[tuple[int, Outcome, float]] = Future()
         self._report: Future[Json | None] = Future()
 
-    def start(self) -> None:
+    def start(self, sampler: Launched | None) -> None:
         """Returns when the GPUs are being watched, or that has taken too long."""
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They are the main thread's.
+        self._thread = threading.Thread(target=self._run, args=[sampler], daemon=True)
         self._thread.start()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._ready.wait(_START_PATIENCE_SECONDS)
@@ -62,22 +61,20 @@ class Observer:
     def join(self) -> None:
         self._thread.join()
 
-    def _run(self) -> None:
+    def _run(self, sampler: Launched | None) -> None:
         try:
-            asyncio.run(self._observe())
+            asyncio.run(self._observe(sampler))
         finally:  # Whatever has gone wrong here, the command runs and its status is passed on.
             self._ready.set()
             if not self._report.done():
                 self._report.set_result(None)
 
-    async def _observe(self) -> None:
-        order, simulator = self._order, os.environ.get(SIMULATOR_VARIABLE)
-        interval = max(_SAMPLE_SECONDS, order.interval)
-        options = EngineOptions(interval=interval, peak_window=math.inf, simulated=bool(simulator))
+    async def _observe(self, sampler: Launched | None) -> None:
+        order, assignment, simulator = self._order, self._assignment, os.environ.get(SIMULATOR_VARIABLE)
+        options = EngineOptions(interval=assignment.interval, peak_window=math.inf, simulated=bool(simulator))
         feeder = Feeder(options, ProcessTable(procfs_of(simulator), Owners()))
         watch = TreeWatch(feeder, order)
         log = RunLog(feeder, watch, self._snapshot)
-        assignment = Assignment(interval, order.interval, False, CALL_PATIENCE, sensors=False)
         core = Core(feeder, Admission(feeder), assignment, {}, log.take_records)
         core.switchboard.only_uid = os.geteuid()
 
@@ -85,7 +82,7 @@ class Observer:
             while True:
                 await asyncio.sleep(watch.measure_host())
 
-        async with core.running(self._listener):
+        async with core.running(self._listener, sampler):
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(core.wait_until_ready(), _START_PATIENCE_SECONDS)
             if not core.is_ready:

@@ -1,7 +1,10 @@
 """Gathers what the engine tells of the command into its report."""
 
+import contextlib
+import os
 import signal
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,9 +13,9 @@ from gpumemd.accounting.clients import TrackedClient, TrackedPool
 from gpumemd.accounting.joining import place
 from gpumemd.accounting.series import Outline
 from gpumemd.cli.run.command import Outcome
-from gpumemd.cli.run.lines import with_snapshots
 from gpumemd.daemon.inquiry import on_their_gpus
 from gpumemd.explanation import ProcessContents
+from gpumemd.injection import snapshot_of
 from gpumemd.model import Incident
 from gpumemd.sampling.readings import highest
 from gpumemd.watching.feeder import Feeder
@@ -126,7 +129,7 @@ class RunLog:
             "oom_events": self._oom_events,
             "retried_allocations": sum(retries) if retries else None,
             "incidents": incidents,
-            "lines": list(with_snapshots(lines, self._snapshot)) if self._snapshot else lines,
+            "lines": list(_with_snapshots(lines, self._snapshot)) if self._snapshot else lines,
             "timeline": self._timeline(self._engine.now.monotonic, has_gpu=peaks.peak_gpu_bytes is not None),
             "gpus": [gpu._asdict() for gpu in peaks.gpus],
             "processes": list(self._processes(peaks.processes)),
@@ -162,6 +165,21 @@ class RunLog:
 
 def _highest_peak(process: ProcessContents) -> int:
     return max((each.peak.peak_bytes for each in process.gpus if each.peak), default=0)
+
+
+def _with_snapshots(processes: list[ProcessContents], file: Path) -> Iterator[ProcessContents]:
+    """The first that has saved a snapshot gets the file's own name."""
+    is_first = True
+    for process in processes:
+        path = snapshot_of(str(file), process.pid)
+        if not os.path.exists(path):
+            yield process
+            continue
+        if is_first:
+            with contextlib.suppress(OSError):  # It then keeps the name that it has.
+                path = str(Path(path).replace(file))
+        is_first = False
+        yield replace(process, snapshot=path)
 
 
 def _signal_name(number: int) -> str:
