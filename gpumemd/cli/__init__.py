@@ -8,7 +8,7 @@ import click
 from gpumemd import __version__
 from gpumemd.errors import GpumemdError
 
-_COMMANDS = ["serve", "run", "top", "incidents", "explain", "trim", "inject"]
+_COMMANDS = ["serve", "run", "top", "jobs", "incidents", "explain", "trim", "inject"]
 
 
 class _LazyGroup(click.Group):

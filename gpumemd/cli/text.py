@@ -1,5 +1,7 @@
 """Text for terminals."""
 
+import time
+
 from gpumemd.model import Owner
 from gpumemd.units import format_bytes
 
@@ -21,3 +23,23 @@ def or_dash(value: str | int | None) -> str:
 
 def owner_or_dash(owner: Owner | None) -> str:
     return "-" if owner in (None, Owner()) else str(owner)
+
+
+def percent_or_dash(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.0%}"
+
+
+def counted(count: int, noun: str) -> str:
+    plural = "es" if noun.endswith("s") else "s"
+    return f"{count} {noun}{plural * (count != 1)}"
+
+
+def local_time(moment: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
+    return time.strftime(form, time.localtime(moment))
+
+
+def job_label(owner: Owner, is_short: bool) -> str | None:
+    """The pod, Slurm job or container. The short form is what `gpumemd jobs` takes."""
+    if is_short:
+        return owner.pod or owner.slurm_job
+    return str(owner) if owner.pod or owner.slurm_job or owner.container_id else None

@@ -1,19 +1,52 @@
 """States of a node that all three views must show."""
 
+from dataclasses import replace
+
 import pynvml
 
 from gpumemd import model
 from gpumemd.accounting.rows import for_views
+from gpumemd.simulator.node import SimulatedNode
 from gpumemd.units import GIB
-from harness import pool, wait_for
+from harness import Daemon, pool, wait_for
 
 UNSEEN_GPU = "GPU-00000000-1111-2222-3333-444444444444"
 MARKUP = "<img src=x>[red]x[/]"
 ESCAPES = "\x1b]0;title\x07\x1b[2J"
 
 
-def start_job(node, script, slurm_job):
-    return node.start_process("python3", script, cgroup=f"/slurm/uid_0/job_{slurm_job}/step_0")
+def start_job(node, script, slurm_job, uid=0, rank=None):
+    pid = node.start_process("python3", script, uid=uid, cgroup=f"/slurm/uid_{uid}/job_{slurm_job}/step_0")
+    if rank is not None:
+        (node.proc(pid) / "environ").write_text(f"RANK={rank}\0")
+    return pid
+
+
+def hold(daemon, gpu, pid, gib, **options):
+    gpu.hold(pid, gib * GIB, **options)
+    daemon.wait_for_metric("process_gpu_memory_bytes", gib * GIB, pid=pid)
+    return pid
+
+
+def end(node, daemon, pid):
+    """The process, and with it its job."""
+    (job,) = daemon.get("/v1/jobs", pid=pid)
+    node.end_process(pid)
+    return wait_for(lambda: not (record := daemon.get(f"/v1/jobs/{job['id']}"))["running"] and record)
+
+
+def another_node(scratch, cleanup):
+    """With one GPU and a daemon of its own."""
+    node = SimulatedNode(scratch / "another" / "node")
+    gpu = node.add_gpu()
+    daemon = Daemon(scratch / "another", "--interval", "200ms", "--simulator", node.directory)
+    cleanup.callback(daemon.stop)
+    return node, gpu, daemon
+
+
+def address_of(daemon):
+    """What the views call a node whose host name another has too."""
+    return daemon.url.removeprefix("http://")
 
 
 def train(node, gpu, daemon):
@@ -66,6 +99,28 @@ def serve_without_store(serve, scratch):
     daemon = serve("--state-dir", scratch / "file" / "state")
     wait_for(lambda: not daemon.get("/v1/snapshot")["store_up"])
     return daemon
+
+
+def leak_and_idler():
+    """As a snapshot: on one GPU, two processes that grow and one that has long been idle."""
+
+    def process(pid, name, idle, **holding):
+        return model.Process(
+            pid=pid, name=name, owner=model.Owner("ada"), job_id=f"a{pid}", idle_seconds=idle,
+            gpus=(model.Holding(gpu=0, memory_bytes=pid * GIB, **holding),), simulated=False,
+        )  # fmt: skip
+
+    processes = (
+        process(
+            1, "leak.py", 0, utilization_ratio=0.9, growth_bytes_per_minute=2 * GIB, seconds_until_full=720
+        ),
+        process(2, "drip.py", 0, utilization_ratio=0.5, growth_bytes_per_minute=GIB, seconds_until_full=1440),
+        process(3, "notebook", 7500, utilization_ratio=0, growth_bytes_per_minute=0),
+        process(4, "pausing", 30, utilization_ratio=0),
+        process(5, "unknown", None),
+    )
+    snapshot, _ = caught_failure()
+    return for_views(replace(snapshot, processes=processes, clients=(), idle_after_seconds=900), [])
 
 
 def caught_failure():

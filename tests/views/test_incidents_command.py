@@ -1,6 +1,7 @@
+import json
 import re
 
-from scenes import ESCAPES, MARKUP, crowd_out, raise_xids, serve_without_store
+from scenes import ESCAPES, MARKUP, address_of, another_node, crowd_out, raise_xids, serve_without_store
 from terminal import Terminal
 
 from harness import gpumemd, wait_for
@@ -77,3 +78,27 @@ def test_refusals_are_one_line(daemon):
 
 def test_an_empty_list_is_not_trusted_while_the_store_is_down(gpu, serve, scratch):
     assert "The store is down" in incidents(serve_without_store(serve, scratch)).stderr
+
+
+def test_reads_several_nodes_and_prints_json(gpu, daemon, scratch, cleanup):
+    _, far_gpu, far = another_node(scratch, cleanup)
+    raise_xids(gpu, daemon, [31])
+    raise_xids(far_gpu, far, [32])
+    raise_xids(gpu, daemon, [33])
+    found = json.loads(incidents(daemon, "--url", far.url, "--json", "--limit", 2).stdout)
+    assert [(each["xid"], each["node"]) for each in found] == [
+        (33, address_of(daemon)),
+        (32, address_of(far)),
+    ]
+    assert re.search(
+        rf"Xid 31.*{address_of(far)}\n.*Xid 32", incidents(daemon, "--url", far.url).stdout, re.S
+    )
+
+    wanted = found[1]["id"]
+    one = json.loads(incidents(daemon, "--url", far.url, "--json", wanted).stdout)
+    assert one == far.get(f"/v1/incidents/{wanted}") | {"node": address_of(far)}
+    far.stop()
+    assert (
+        f"no incident '{wanted}'; {address_of(far)} did not"
+        in incidents(daemon, "--url", far.url, wanted).stderr
+    )

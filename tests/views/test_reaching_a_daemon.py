@@ -23,7 +23,7 @@ def complaint(*args):
     return result.stderr
 
 
-@pytest.mark.parametrize("command", ["top", "incidents"])
+@pytest.mark.parametrize("command", ["top", "incidents", "jobs"])
 def test_says_how_to_start_a_daemon(command, closed_address):
     message = complaint(command, "--url", closed_address)
     assert f"no daemon answers at http://{closed_address}; start one with `gpumemd serve`" in message
@@ -36,6 +36,21 @@ def test_refuses_what_is_no_url(url):
     message = complaint("top", "--url", url)
     assert "Invalid value for '--url'" in message
     assert "secret" not in message
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["top", "--gpu", "first"], "'first' is not a GPU's index or UUID"),
+        (["top", "--user", ""], "'' is not a name"),
+        (["top", "--sort", "size"], "'size' is not one of"),
+        (["jobs", "--user", "a", "--user", "b"], "'--user': it may be given only once"),
+        (["jobs", " "], "it is empty"),
+        (["jobs", "--wait", "5s"], "--wait needs a job's ID"),
+    ],
+)
+def test_refuses_bad_options(args, message, closed_address):
+    assert message in complaint(*args, "--url", closed_address)
 
 
 def test_takes_a_bare_address_and_passes_a_proxy_by(daemon, closed_address):

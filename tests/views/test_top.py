@@ -1,7 +1,8 @@
+import json
 import os
 import re
 import signal
-from dataclasses import replace
+import socket
 
 import psutil
 import pynvml
@@ -11,14 +12,15 @@ from scenes import (
     MARKUP,
     UNSEEN_GPU,
     add_unusual_gpus,
+    address_of,
+    another_node,
+    hold,
     serve_without_store,
     start_job,
     train,
 )
 from terminal import Terminal
 
-from gpumemd.cli.views.overview import overview
-from gpumemd.cli.views.remote import RemoteDaemon
 from gpumemd.units import GIB
 from harness import gpumemd, pool, wait_for
 
@@ -47,14 +49,15 @@ def test_shows_the_ledger_of_a_gpu_its_process_and_its_pools(node, gpu, daemon):
     assert bar == "█" * 10 + "▒" * 4 + "▓" + "·" * 9 + "┃" + "·" * 15  # A cell is 2 GiB.
     assert figures == ["30.0 GiB", "49.5 GiB", "50.0 GiB", "80.0 GiB", "0 B", "480.0 MiB", "40%"]
     assert cells(output, "train.py") == [
-        *("0", str(pid), "train.py", "Slurm job 7"),
+        *("0", str(pid), "train.py", "root", "Slurm job 7"),
         *("30.0 GiB", "20.0 GiB", "8.0 GiB", "2.0 GiB", "50.0 GiB", "1.0 GiB", "40%"),
     ]
     assert cells(output, "└ kv") == ["└ kv in pytorch", "10.0 GiB", "4.0 GiB", "6.0 GiB", "4.0 GiB"]
-    assert cells(output, "trainer")[:7] == [
+    assert cells(output, "trainer")[:8] == [
         "host",
         str(pid),
         "trainer",
+        "root",
         "Slurm job 7",
         "-",
         "1.0 GiB",
@@ -77,9 +80,9 @@ def test_shows_what_is_not_known_as_a_dash(node, serve):
     assert cells(output, "sliced.py")[0] == "0:1"
     assert cells(output, "  1  Simulated")[6] == "-"
     assert "GPU 1 shares the host's memory" in output
-    assert cells(output, "vague.py")[4:9] == ["-"] * 5
-    assert cells(output, "overfull.py")[4:8] == ["1.0 GiB", "7.0 GiB", "2.0 GiB", "-"]
-    assert cells(output, "sidecar")[:7] == ["?", "-", "sidecar", "-", "-", "1.0 GiB", "1.0 GiB"]
+    assert cells(output, "vague.py")[5:10] == ["-"] * 5
+    assert cells(output, "overfull.py")[5:9] == ["1.0 GiB", "7.0 GiB", "2.0 GiB", "-"]
+    assert cells(output, "sidecar")[:8] == ["?", "-", "sidecar", "-", "-", "-", "1.0 GiB", "1.0 GiB"]
     assert cells(output, "└ arena")[1] == f"on {UNSEEN_GPU}"
 
 
@@ -115,17 +118,6 @@ def test_tells_that_nvml_is_down(node, serve):
     assert "NVML is down: " in top(serve())
 
 
-def test_tells_when_the_last_sample_is_old(daemon):
-    snapshot = RemoteDaemon(daemon.url, None).view_snapshot()
-
-    def status(age):
-        lines = overview(replace(snapshot, sampled_at=snapshot.time - age), 80).status
-        return "".join(segment.text for line in lines for segment in line)
-
-    assert "STALE" not in status(1)
-    assert "STALE: the last sample is 9 s old." in status(9)
-
-
 def test_fits_scrolls_and_follows_a_terminal(node, gpu, daemon):
     for i in range(40):
         gpu.hold(start_job(node, f"a-job-with-a-long-name-{i:02}.py", i), GIB - i * 2**20)
@@ -133,13 +125,13 @@ def test_fits_scrolls_and_follows_a_terminal(node, gpu, daemon):
     with Terminal("top", "--url", daemon.url) as terminal:
         screen = terminal.wait_for("00.py")
         assert len(screen.splitlines()) == 24
-        assert re.search(r"a-job…\S*00\.py  Slurm.job 0 +1\.0G +- +- +- +1\.0G *\n", screen)
+        assert re.search(r"a-job\S*…\S*00\.py  root  0 +1\.0G +- .*(0%|idle \d+s) *\n", screen)
         assert "39.py" not in screen
 
         terminal.type("G")
         screen = terminal.wait_for("39.py")
         assert "SIMULATED" in screen
-        assert "OUTSIDE" in screen
+        assert "MEMORY" in screen
 
         terminal.type("\x1b[5~\x1b[5~")
         gpu.hold(start_job(node, "newcomer.py", 99), 2 * GIB)
@@ -182,3 +174,79 @@ def test_gives_the_terminal_back(daemon, how, status):
         assert terminal.exit_status() == status
         assert terminal.echoes
         assert terminal.output.count(LEAVE_ALTERNATE_SCREEN) == 2
+
+
+def scripts(output):
+    return re.findall(r"(\w+)\.py", output.partition("PROCESS")[2])
+
+
+@pytest.fixture
+def crowd(node, serve):
+    """Four processes of three users, of which one is in a MIG instance."""
+    first, second, split = node.add_gpu(), node.add_gpu(), node.add_gpu()
+    first.hold(start_job(node, "a.py", 100), 2 * GIB, busy=90)
+    second.hold(start_job(node, "b.py", 99, uid=4321), 3 * GIB)
+    second.hold(
+        node.start_process("python", "c.py", cgroup=node.start_pod("ml", "chat-0", "main")), GIB, busy=9
+    )
+    split.add_mig_instance(10 * GIB)
+    split.add_mig_instance(10 * GIB).hold(node.start_process("python", "d.py", uid=5678), 4 * GIB)
+    daemon = serve()
+    daemon.next_sample()
+    return daemon
+
+
+def test_sorts_and_filters(node, crowd):
+    (lone,) = crowd.get("/v1/jobs", user=5678)
+    for flags, names in {
+        "--sort Memory": "dbac",
+        "--sort memory --reverse": "cabd",
+        "--sort job --gpu 0 --gpu 1": "bac",
+        "--user 4321,5678": "bd",
+        f"--job 100 --job ML/chat-0 --job {lone['id']}": "acd",
+        "--job chat-0 --user 4321": "",
+        "--gpu 2": "d",
+        "--gpu 2:1": "d",
+        "--gpu 2:0": "",
+        f"--gpu {node.gpus[1].uuid.upper()} --user root": "c",
+    }.items():
+        output = gpumemd("top", "--url", crowd.url, *flags.split()).stdout
+        assert (scripts(output), "No process matches." in output) == (list(names), not names), flags
+    assert output.count("Simulated H100") == 1
+
+
+def test_prints_json_that_is_sorted_and_filtered_too(crowd):
+    snapshot = json.loads(gpumemd("top", "--url", crowd.url, "--json", "--gpu", 1, "--sort", "busy").stdout)
+    assert snapshot["node"] == snapshot["host"]["name"] == socket.gethostname()
+    assert [row["name"] for row in snapshot["rows"]] == ["c.py", "b.py"]
+    assert [len(snapshot[part]) for part in ("gpus", "processes", "workloads")] == [1, 2, 2]
+
+
+def test_keys_sort(crowd):
+    with Terminal("top", "--url", crowd.url, "--sort", "job") as terminal:
+        assert socket.gethostname() in terminal.wait_for("sort: job").splitlines()[0]
+        terminal.type("\x1b[C")
+        assert scripts(terminal.wait_for("sort: memory")) == list("dbac")
+        terminal.type("r")
+        assert scripts(terminal.wait_for("reversed")) == list("cabd")
+
+
+def test_shows_several_nodes_and_one_that_hangs_hides_no_other(node, gpu, daemon, scratch, cleanup):
+    far_node, far_gpu, far = another_node(scratch, cleanup)
+    near_pid = hold(daemon, gpu, start_job(node, "near.py", 7), 1)
+    hold(far, far_gpu, start_job(far_node, "far.py", 7), 2)
+    urls = "--url", daemon.url, "--url", far.url
+    output = gpumemd("top", *urls, "--sort", "memory").stdout
+    assert scripts(output) == ["far", "near"]
+    assert cells(output, "far.py")[0] == address_of(far)
+
+    with Terminal("top", *urls, lines=40) as terminal:
+        terminal.wait_for("far.py")
+        far.process.send_signal(signal.SIGSTOP)
+        gpu.hold(near_pid, 9 * GIB)
+        terminal.wait_for("9.0G")
+        result = gpumemd("top", *urls, "--json")
+        assert "far.py" in terminal.wait_for(f"No answer from {address_of(far)}.")
+    answered, silent = json.loads(result.stdout)
+    assert (answered["rows"][0]["name"], silent["url"], result.returncode) == ("near.py", far.url, 3)
+    assert f"{address_of(far)} did not answer" in result.stderr

@@ -15,8 +15,9 @@ _LOOKS = {
 _UNKNOWN = ("-", "bright_black")
 
 
-def legend() -> StyledLine:
-    return [part for name, look in _LOOKS.items() for part in styled(*look) + styled(f" {name}  ", "dim")]
+def legend(*names: str) -> StyledLine:
+    """Of these parts, or of all."""
+    return [part for name in names or _LOOKS for part in styled(*_LOOKS[name]) + styled(f" {name}  ", "dim")]
 
 
 def bar(memory: GpuMemory, scale: int, cells: int) -> StyledLine:
@@ -29,6 +30,11 @@ def bar(memory: GpuMemory, scale: int, cells: int) -> StyledLine:
         "unattributed": memory.unattributed_bytes or 0,
         "free": memory.free_bytes or 0,
     }
+    return bar_of(parts, scale, cells, peak=parts["driver"] + (memory.peak_bytes or 0))
+
+
+def bar_of(parts: dict[str, int], scale: int, cells: int, peak: int = 0) -> StyledLine:
+    """The parts in their order, of which the last is "free". A peak is marked if it lies in that one."""
 
     def cell_at(size: int) -> int:
         return min(round(size / scale * cells), cells)
@@ -39,7 +45,6 @@ def bar(memory: GpuMemory, scale: int, cells: int) -> StyledLine:
         end += size
         names += [name] * (cell_at(end) - len(names))
     looks = [_LOOKS[name] for name in names] + [_UNKNOWN] * (cells - len(names))
-    peak = cell_at(parts["driver"] + (memory.peak_bytes or 0))
-    if peak > cell_at(end - parts["free"]):
-        looks[peak - 1] = _LOOKS["peak"]
+    if cell_at(peak) > cell_at(end - parts["free"]):
+        looks[cell_at(peak) - 1] = _LOOKS["peak"]
     return [segment for look in looks for segment in styled(*look)]

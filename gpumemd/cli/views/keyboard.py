@@ -11,7 +11,9 @@ import tty
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-TerminalEvent = Literal["quit", "suspend", "resize", "up", "down", "page up", "page down", "home", "end"]
+Scrolling = Literal["up", "down", "page up", "page down", "home", "end"]
+Sorting = Literal["next order", "previous order", "reverse"]
+TerminalEvent = Literal["quit", "suspend", "resize"] | Scrolling | Sorting
 
 _KEYS: dict[TerminalEvent, bytes] = {
     "up": rb"k|\x1b[\[O]A",
@@ -20,6 +22,9 @@ _KEYS: dict[TerminalEvent, bytes] = {
     "page down": rb" |\x1b\[6~",
     "home": rb"g|\x1b[\[O]H|\x1b\[1~",
     "end": rb"G|\x1b[\[O]F|\x1b\[4~",
+    "next order": rb"[s>]|\x1b[\[O]C",
+    "previous order": rb"[S<]|\x1b[\[O]D",
+    "reverse": rb"[rR]",
     "quit": rb"[qQ]",
 }
 _ONE_KEY = rb"\x1b[\[O][0-9;]*.|."

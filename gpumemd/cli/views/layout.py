@@ -7,21 +7,24 @@ fraction of the time that its tables take.
 import io
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from rich.console import Console
 from rich.segment import Segment, SegmentLines
 from rich.style import Style
 
-from gpumemd.cli.text import printable
+from gpumemd.cli.text import printable, size_or_dash
+from gpumemd.units import format_duration
 
 StyledLine = list[Segment]
+Cells = dict[str, StyledLine]
 
 _GAP = 2
-_ROOMY_TEXT = 24  # Text that is longer is cut before a column is dropped for it.
+_ROOMY_SHARE = 6  # Text that is longer than a sixth of the width is cut before a column is dropped for it.
 _SHORTEST_TEXT = 8
 _UNLIMITED = sys.maxsize
+_WIDE = 150
 
 
 def styled(text: str, style: str = "") -> StyledLine:
@@ -34,17 +37,34 @@ def paragraph(text: str, width: int, style: str = "", indent: int = 0) -> list[S
     return [styled(" " * indent) + styled(line, style) for line in lines]
 
 
+def is_narrow(width: int) -> bool:
+    return width < _WIDE
+
+
+def size_cell(size: int | None, width: int, style: str = "") -> StyledLine:
+    """On a narrow terminal, 58.6G leaves room for names."""
+    text = size_or_dash(size)
+    return styled(text.replace(" ", "").removesuffix("iB") if is_narrow(width) else text, style)
+
+
+def duration_cell(seconds: float | None, width: int, style: str = "") -> StyledLine:
+    """On a narrow terminal, 2h5m."""
+    text = "-" if seconds is None else format_duration(seconds)
+    return styled(text.replace("min", "m").replace(" ", "") if is_narrow(width) else text, style)
+
+
 class Column(NamedTuple):
     """On a narrow terminal, columns are dropped by falling `expendable`, and then text columns are cut."""
 
     title: str
     is_text: bool = False
     expendable: int = 0
+    style: str = "bold"
 
 
 def table(columns: Sequence[Column], rows: Iterable[Sequence[StyledLine]], width: int) -> list[StyledLine]:
     """The heading, and a line for each row."""
-    cells = [[styled(column.title, "bold") for column in columns], *rows]
+    cells = [[styled(column.title, column.style) for column in columns], *rows]
     natural = [max(Segment.get_line_length(row[i]) for row in cells) for i in range(len(columns))]
     widths = _fit(columns, natural, width)
     lines = []
@@ -59,6 +79,13 @@ def table(columns: Sequence[Column], rows: Iterable[Sequence[StyledLine]], width
     return lines
 
 
+def table_of(columns: Mapping[str, Column], rows: Iterable[Cells], width: int) -> list[StyledLine]:
+    """For rows that name their cells. A column in which no row has a cell is left out."""
+    rows = list(rows)
+    keys = [key for key in columns if any(row.get(key) for row in rows)]
+    return table([columns[key] for key in keys], ([row.get(key, []) for key in keys] for row in rows), width)
+
+
 def _fit(columns: Sequence[Column], natural: Sequence[int], width: int) -> dict[int, int]:
     """The width of each column that is kept, by its index."""
     widths = dict(enumerate(natural))
@@ -68,7 +95,7 @@ def _fit(columns: Sequence[Column], natural: Sequence[int], width: int) -> dict[
         return sum(need + _GAP for need in needs) - _GAP - width
 
     for i in sorted(widths, key=lambda i: -columns[i].expendable):
-        if columns[i].expendable and excess(cut_to=_ROOMY_TEXT) > 0:
+        if columns[i].expendable and excess(cut_to=width // _ROOMY_SHARE) > 0:
             del widths[i]
     for _ in range(excess()):
         widest = max((i for i in widths if columns[i].is_text), key=widths.__getitem__, default=None)

@@ -4,6 +4,7 @@ import functools
 import ipaddress
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from http.client import HTTPException
 from typing import Any, TypeVar, cast
 from urllib.error import HTTPError
@@ -14,17 +15,35 @@ from pydantic import TypeAdapter, ValidationError
 
 from gpumemd.accounting.rows import ViewSnapshot
 from gpumemd.cli.text import printable
-from gpumemd.errors import GpumemdError
-from gpumemd.model import Incident, Snapshot
+from gpumemd.errors import GpumemdError, Refusal
+from gpumemd.model import Host, Incident, Job
 
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 5
 
 
+@dataclass(frozen=True)
+class NodeStatus:
+    """The part of a snapshot that a list of records needs."""
+
+    host: Host
+    store_up: bool
+
+
 @functools.cache
 def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
+
+
+def as_data(record: Any) -> dict[str, Any]:
+    """The record as the API gives it."""
+    data: dict[str, Any] = _adapter(record.__class__).dump_python(record, mode="json", exclude_none=True)
+    return data
+
+
+def _query(filters: Mapping[str, Any]) -> str:
+    return urlencode({name: value for name, value in filters.items() if value is not None}, errors="replace")
 
 
 def _is_this_machine(host: str) -> bool:
@@ -42,18 +61,25 @@ class RemoteDaemon:
             ProxyHandler({} if _is_this_machine(urlsplit(url).hostname or "") else None)
         )
 
-    def snapshot(self) -> Snapshot:
-        return self._get(Snapshot, "snapshot")
+    def status(self) -> NodeStatus:
+        return self._get(NodeStatus, "snapshot")
 
     def view_snapshot(self) -> ViewSnapshot:
         return self._get(ViewSnapshot, "snapshot?rows=true")
 
-    def incidents(self, filters: Mapping[str, Any]) -> list[Incident]:
-        given = {name: value for name, value in filters.items() if value is not None}
-        return self._get(list[Incident], f"incidents?{urlencode(given, errors='replace')}")
+    def jobs(self, filters: Mapping[str, Any]) -> list[Job]:
+        return self._get(list[Job], f"jobs?{_query(filters)}")
 
-    def incident(self, incident_id: str) -> Incident:
-        return self._get(Incident, f"incidents/{quote(incident_id, safe='', errors='replace')}")
+    def incidents(self, filters: Mapping[str, Any]) -> list[Incident]:
+        return self._get(list[Incident], f"incidents?{_query(filters)}")
+
+    def incident(self, incident_id: str) -> Incident | None:
+        try:
+            return self._get(Incident, f"incidents/{quote(incident_id, safe='', errors='replace')}")
+        except Refusal as refusal:
+            if refusal.status != 404:
+                raise
+        return None
 
     def _get(
         self, kind: type[T], path: str, sent: bytes | None = None, patience: float = _PATIENCE_SECONDS
@@ -76,25 +102,23 @@ class RemoteDaemon:
             with self._opener.open(request, timeout=patience) as response:
                 body: bytes = response.read()
         except HTTPError as refusal:
-            raise GpumemdError(printable(self._explain_refusal(refusal))) from None
+            raise self._explain_refusal(refusal) from None
         except (OSError, HTTPException, UnicodeError) as error:
             raise GpumemdError(printable(self._explain_failure(getattr(error, "reason", error)))) from None
         return body
 
-    def _explain_refusal(self, refusal: HTTPError) -> str:
+    def _explain_refusal(self, refusal: HTTPError) -> GpumemdError:
         if refusal.code == 401:
             problem = "refused the token" if self._token else "demands its token; give --token-file"
-            return f"the daemon at {self.url} {problem}"
+            return GpumemdError(f"the daemon at {self.url} {problem}")
         try:
             detail = str(json.load(refusal)["detail"])
         except (ValueError, LookupError, TypeError, OSError, HTTPException):
             detail = refusal.reason
         # Only the daemon's own refusals say more than their status does.
-        return (
-            detail
-            if detail != refusal.reason
-            else f"{self.url} answered {refusal.code} {detail}; check --url"
-        )
+        if detail != refusal.reason:
+            return Refusal(refusal.code, printable(detail))
+        return GpumemdError(printable(f"{self.url} answered {refusal.code} {detail}; check --url"))
 
     def _explain_failure(self, cause: object) -> str:
         if isinstance(cause, ConnectionRefusedError):
