@@ -52,6 +52,7 @@ class Run:
     def stop(self):
         if self._process.returncode is None:
             self._process.terminate()
+            self._process.wait()  # Its input stays open, or it would take that for its turn.
             self._process.communicate()
 
     @property

@@ -50,7 +50,7 @@ NEIGHBOR = """
 
 
 @pytest.fixture(scope="module")
-def card(tmp_path_factory):
+def card(request, tmp_path_factory):
     for package in ("torch", "jax", "transformers"):
         if not importlib.util.find_spec(package):
             pytest.skip(f"needs {package}")
@@ -58,7 +58,12 @@ def card(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         daemon = Daemon(directory)
         stack.callback(daemon.stop)
-        runs = {name: Run(directory, name, *words, **options) for name, (words, options) in SCRIPTS.items()}
+        selected = " ".join(item.name for item in request.session.items if item.module is request.module)
+        runs = {
+            name: Run(directory, name, *words, **options)
+            for name, (words, options) in SCRIPTS.items()
+            if name.removesuffix("_cured") in selected
+        }
         for run in runs.values():
             stack.callback(run.stop)
         yield SimpleNamespace(directory=directory, daemon=daemon, runs=runs)
