@@ -20,6 +20,7 @@ SMALL_FRACTION = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.1"}
 SCRIPTS = {
     "finder": (["whole_card", "finder"], {}),
     "finder_then_crash": (["whole_card", "finder_then_crash"], {}),
+    "kept_outputs": (["train"], {}),
     "leak": (["whole_card", "leak"], {}),
     "raw_allocations": (["whole_card", "raw_allocations"], {}),
     "graph_pools": (["whole_card", "graph_pools"], {}),
@@ -33,6 +34,7 @@ SCRIPTS = {
 EXPECTED = {
     "finder": ([(OWN, False)], ""),
     "finder_then_crash": ([(OWN, False), (OWN, True)], "of this batch would fit"),
+    "kept_outputs": ([({"own_growth", "leak"}, True)], "`history` keeps"),
     "leak": ([({"leak"}, True)], "`history` keeps"),
     "raw_allocations": ([({"outside_pools"}, True)], "in no pool"),
     "graph_pools": ([({"own_growth"}, True)], "in CUDA graphs"),
