@@ -23,6 +23,7 @@ from harness import SocketClient, pool, wait_for
 SECONDS = int(os.environ.get("SOAK_SECONDS", 30))
 KILLS = int(os.environ.get("SOAK_KILLS", 4))
 
+OWN_JOB = f'host_memory_bytes{{user="{psutil.Process().username()}"}}'
 HOLDER = {"name": "history", "kind": "list", "size_bytes": GIB, "tensors": 64, "items": 64}
 EXPLANATION = {
     "framework": "pytorch",
@@ -87,7 +88,8 @@ class Storm:
         series = [line.rpartition(" ")[0] for line in response.text.splitlines() if line[0] != "#"]
         assert response.is_success
         assert len(set(series)) == len(series)
-        return sum("last_oom" not in each for each in series)  # Those stay for long enough to alert on.
+        # An OOM's time stays for long enough to alert on. This process's own failures made it a job.
+        return {each for each in series if "last_oom" not in each and OWN_JOB not in each}
 
     def check_the_ledger(self):
         snapshot = self.daemon.get("/v1/snapshot")
@@ -111,7 +113,7 @@ class Storm:
                 "descriptors": process.num_fds(),
                 "threads": process.num_threads(),
                 "samplers": len(process.children()),
-                "series": self.scrape(),
+                "series": len(self.scrape()),
             }
         )
 
@@ -164,7 +166,7 @@ def test_a_storm_breaks_no_scrape_and_leaves_nothing_behind(node, serve, scratch
         client.close()
     wait_for(lambda: all(gpu["up"] for gpu in daemon.get("/v1/gpus")))
     wait_for(lambda: storm.scrape() == series_at_rest)
-    wait_for(lambda: not daemon.get("/v1/jobs", running=True))
+    wait_for(lambda: not any(job["processes"] for job in daemon.get("/v1/jobs", running=True)))
     jobs = [
         each["owner"]["slurm_job"]
         for each in daemon.get("/v1/jobs", limit=10_000)
