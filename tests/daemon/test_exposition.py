@@ -34,7 +34,7 @@ def busy_node(node, gpu, serve):
 
 
 def test_the_golden_scrape(busy_node):
-    text = busy_node.scrape().text
+    text = re.sub(r".*_growth_.*\n", "", busy_node.scrape().text)  # It is known only after some seconds.
     for varying in (OF_THIS_MACHINE, OF_THIS_MOMENT):
         text = re.sub(varying, r"\1 1", text, flags=re.MULTILINE)
     if os.environ.get("UPDATE_GOLDEN"):
