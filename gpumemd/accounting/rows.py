@@ -159,12 +159,17 @@ def _of_holding(process: Process, holding: Holding, idle_after: float | None) ->
         outside_bytes=holding.outside_pools_bytes,
         peak_bytes=holding.peak_bytes,
         growth_bytes_per_minute=holding.growth_bytes_per_minute,
-        seconds_until_full=holding.seconds_until_full,
+        seconds_until_full=_roughly(holding.seconds_until_full),
         utilization_ratio=holding.utilization_ratio,
         idle_seconds=process.idle_seconds,
         long_idle=idle_after is not None and (process.idle_seconds or 0) >= idle_after,
         host_rss_bytes=process.host_rss_bytes,
     )
+
+
+def _roughly(seconds: int | None) -> int | None:
+    """A forecast of many minutes is not known to the second."""
+    return seconds if seconds is None or seconds < 120 else round(seconds / 60) * 60
 
 
 def _of_client(client: PoolClient, pools: Sequence[Pool]) -> ProcessRow:

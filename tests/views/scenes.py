@@ -101,6 +101,15 @@ def serve_without_store(serve, scratch):
     return daemon
 
 
+def job_record(**fields):
+    usual = {
+        "id": "0123456789ab", "owner": model.Owner("ada", slurm_job="7"), "running": False,
+        "started_at": 1, "ended_at": 3601, "process_count": 1, "processes": (), "incidents": (), "gpus": (),
+        "gpu_hours": 1, "gib_hours": 10, "summary": "",
+    }  # fmt: skip
+    return model.Job(**usual | fields)
+
+
 def leak_and_idler():
     """As a snapshot: on one GPU, two processes that grow and one that has long been idle."""
 
@@ -112,7 +121,7 @@ def leak_and_idler():
 
     processes = (
         process(
-            1, "leak.py", 0, utilization_ratio=0.9, growth_bytes_per_minute=2 * GIB, seconds_until_full=720
+            1, "leak.py", 0, utilization_ratio=0.9, growth_bytes_per_minute=2 * GIB, seconds_until_full=713
         ),
         process(2, "drip.py", 0, utilization_ratio=0.5, growth_bytes_per_minute=GIB, seconds_until_full=1440),
         process(3, "notebook", 7500, utilization_ratio=0, growth_bytes_per_minute=0),

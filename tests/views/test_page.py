@@ -1,19 +1,22 @@
 import re
 import shutil
 import signal
-from typing import Any
+import socket
 from urllib.parse import parse_qs, urlsplit
 
 import pynvml
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from pydantic import TypeAdapter
 from scenes import (
     MARKUP,
     UNSEEN_GPU,
     add_unusual_gpus,
     caught_failure,
     crowd_out,
+    end,
+    hold,
+    job_record,
+    leak_and_idler,
     raise_xids,
     serve_without_store,
     start_job,
@@ -21,12 +24,15 @@ from scenes import (
 )
 
 from benchmarks.views import CHROMIUM_FLAGS
+from gpumemd.cli.views.remote import as_data
+from gpumemd.model import JobGpu, Owner
 from gpumemd.units import GIB, MIB
 from harness import TOKEN, pool
 
 pytestmark = [pytest.mark.chromium, pytest.mark.xdist_group("chromium")]
 
 UNKNOWN = "\N{EN DASH}"
+ANY = re.compile(".")
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +54,13 @@ def page(browser):
 
 
 def cells(page, text):
-    return page.locator("tr:visible", has_text=text).locator("td")
+    return page.locator(":is(#processes, #incident, #job) tr:visible", has_text=text).locator("td")
+
+
+def answer_with(page, records):
+    for path, record in records.items():
+        data = list(map(as_data, record)) if isinstance(record, list) else as_data(record)
+        page.route(f"**/v1/{path}", lambda route, _, data=data: route.fulfill(json=data))
 
 
 def share_of_bar(page, part):
@@ -68,7 +80,7 @@ def test_shows_the_ledger_of_a_gpu_its_process_and_its_pools(node, gpu, daemon, 
     assert [share_of_bar(page, part) for part in ("live", "cached", "other")] == [20 / 80, 8 / 80, 2 / 80]
     sizes = ["30.0 GiB", "20.0 GiB", "8.0 GiB", "2.0 GiB", "50.0 GiB"]
     expect(cells(page, "train.py")).to_have_text(
-        ["train.py", str(pid), re.compile("Slurm job 7 · "), "0", *sizes, "40%", "1.0 GiB"]
+        ["train.py", str(pid), re.compile("Slurm job 7 · "), "0", *sizes, ANY, "40%", "0 s", "1.0 GiB"]
     )
     expect(page.locator("tbody", has_text="train.py").locator(".pool .text")).to_have_text(
         ["pytorch", "kv in pytorch"]
@@ -122,11 +134,11 @@ def test_sorts_filters_and_folds_many_processes(node, gpu, daemon, page):
         gpu.hold(start_job(node, f"rank-{i}.py", i), i * MIB)
     daemon.put("sizeless", pools=[pool("arena")])
     page.goto(daemon.url)
-    names = page.locator(".process td:first-child")
+    names = page.locator("#processes .row td:first-child")
     expect(names).to_have_text([f"rank-{i}.py" for i in range(60, 10, -1)])
     expect(page.locator("figcaption bdi")).to_have_text([*(f"rank-{i}.py" for i in range(54, 61)), "53 more"])
 
-    page.get_by_role("button", name="Show all 61").click()
+    page.locator("#processes").get_by_role("button", name="Show all 61").click()
     page.get_by_role("button", name="Memory").click()
     expect(names).to_have_text([*(f"rank-{i}.py" for i in range(1, 61)), "sizeless"])
     for _ in range(2):
@@ -134,19 +146,19 @@ def test_sorts_filters_and_folds_many_processes(node, gpu, daemon, page):
     expect(names.first).to_have_text("sizeless")
     expect(names.nth(1)).to_have_text("rank-60.py")
 
-    page.get_by_role("searchbox").fill("ARENA")
+    page.locator("#filter").fill("ARENA")
     expect(names).to_have_text(["sizeless"])
 
 
 def test_a_refresh_keeps_focus_and_selected_text(node, gpu, daemon, page):
     pid = train(node, gpu, daemon)
     page.goto(daemon.url)
-    page.get_by_role("button", name="Peak").focus()
+    page.get_by_role("button", name="Peak", exact=True).focus()
     cells(page, "train.py").nth(1).evaluate("cell => getSelection().selectAllChildren(cell)")
     gpu.hold(pid, 31 * GIB)
     expect(cells(page, "train.py").nth(4)).to_have_text("31.0 GiB")
     assert page.evaluate("getSelection().toString()") == str(pid)
-    expect(page.get_by_role("button", name="Peak")).to_be_focused()
+    expect(page.get_by_role("button", name="Peak", exact=True)).to_be_focused()
 
 
 def test_shows_what_is_not_known_as_a_dash(node, serve, page):
@@ -188,7 +200,7 @@ def test_an_incident_has_its_own_link_timeline_and_table(node, gpu, daemon, page
     page.get_by_role("link", name="Incidents", exact=True).click()
     expect(page.locator("a.incident").first).to_be_in_viewport()
     page.get_by_role("link", name="Xid 35").click()
-    expect(view.locator("h1")).to_have_text("GPU 0 reported Xid 35.")
+    expect(view.locator("h1")).to_contain_text("GPU 0 reported Xid 35")
     page.goto(f"{daemon.url}/#incident/ffffffff")
     expect(view).to_contain_text("there is no incident 'ffffffff'")
 
@@ -202,7 +214,7 @@ def test_names_stay_text_and_fit_a_phone(node, gpu, daemon, page):
 
     def check(view):
         expect(view.locator("figcaption").first).to_contain_text("<img src=x>")
-        expect(view.locator("table")).to_contain_text(MARKUP)
+        expect(view.locator("table").first).to_contain_text(MARKUP)
         assert view.locator("img").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") == 360
 
@@ -282,9 +294,7 @@ def test_takes_the_token_as_a_password(gpu, serve, page):
 
 def test_shows_ranks_problems_advice_and_a_caught_failure(daemon, page):
     snapshot, incident = caught_failure()
-    for path, record in {"snapshot?*": snapshot, "incidents?*": [incident], "incidents/*": incident}.items():
-        body = TypeAdapter(Any).dump_json(record, exclude_none=True)
-        page.route(f"**/v1/{path}", lambda route, _, body=body: route.fulfill(body=body))
+    answer_with(page, {"snapshot?*": snapshot, "incidents?*": [incident], "incidents/*": incident})
     page.goto(daemon.url)
     expect(page.locator(".gpu .chip")).to_have_text(["5 caught OOMs"])
     expect(cells(page, "train.py").first).to_have_text("train.py rank 0, worker")
@@ -314,8 +324,8 @@ def test_the_filter_matches_users_clients_and_gpus(node, gpu, serve, page):
         "trainer gpu0": "one",
         node.gpus[1].uuid: "two",
     }.items():
-        page.get_by_role("searchbox").fill(words)
-        expect(page.locator(".process td:first-child")).to_have_text([name])
+        page.locator("#filter").fill(words)
+        expect(page.locator("#processes .row td:first-child")).to_have_text([name])
 
 
 def test_the_readout_snaps_to_a_peak_names_who_rose_and_follows_keys(daemon, page):
@@ -390,6 +400,84 @@ def test_long_names_push_no_figures_out_of_view(width, column, node, gpu, daemon
     gpu.hold(node.start_process("python", "w" * 60 + ".py", cgroup=node.start_pod("ml", "p" * 60, "c")), GIB)
     page.set_viewport_size({"width": width, "height": 800})
     page.goto(daemon.url)
-    expect(page.locator(".process")).to_have_count(1)
+    expect(page.locator("#processes .row")).to_have_count(1)
     box = page.get_by_role("button", name=column).bounding_box()
     assert box["x"] + box["width"] < width
+
+
+def test_shows_growth_and_idle_time_and_sorts_by_them_from_the_keyboard(daemon, page):
+    answer_with(page, {"snapshot?*": leak_and_idler()})
+    page.goto(daemon.url)
+    expect(page.locator(".gpu .chip", has_text="full")).to_have_text("full in 12 min")
+    expect(page.locator("#processes .warn")).to_have_text(
+        ["2 h 5 min", "+1.0 GiB/minfull in 24 min", "+2.0 GiB/minfull in 12 min"]
+    )
+    names = page.locator("#processes .row td:first-child")
+    page.get_by_role("button", name="Idle").press("Enter")
+    expect(names).to_have_text(["notebook", "pausing", "leak.py", "drip.py", "unknown"])
+    page.keyboard.press("Space")
+    expect(names).to_have_text(["leak.py", "drip.py", "pausing", "notebook", "unknown"])
+    page.get_by_role("button", name="Growth").press("Enter")
+    expect(names).to_have_text(["leak.py", "drip.py", "notebook", "pausing", "unknown"])
+
+
+def test_a_row_keeps_the_focus_when_a_refresh_moves_it(node, gpu, daemon, page):
+    small = hold(daemon, gpu, start_job(node, "small.py", 1), 1)
+    hold(daemon, gpu, start_job(node, "large.py", 2), 2)
+    page.goto(daemon.url)
+    links = page.locator("#processes a")
+    expect(links).to_have_text(["large.py", "small.py"])
+    links.last.focus()
+    gpu.hold(small, 3 * GIB)
+    expect(links).to_have_text(["small.py", "large.py"])
+    expect(links.first).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.locator("#job h1")).to_have_text("small.py")
+
+
+def test_lists_jobs_and_shows_what_one_needed(node, gpu, daemon, page):
+    record = end(node, daemon, train(node, gpu, daemon))
+    hold(daemon, gpu, node.start_process("python", "<img src=x>.py", uid=4321), 1)
+    page.goto(f"{daemon.url}/#jobs")
+    expect(page.locator("#name")).to_have_text(socket.gethostname())
+    links = page.locator("#jobs a")
+    expect(links).to_have_text(["<img src=x>.py", "train.py"])
+    expect(links.last).to_be_in_viewport()
+    page.get_by_role("button", name="GPU peak").click()
+    expect(links).to_have_text(["train.py", "<img src=x>.py"])
+    page.locator("#job-filter").fill("4321 gpu 0")
+    expect(links).to_have_text(["<img src=x>.py"])
+    page.locator("#job-filter").clear()
+    page.locator("#job-states").get_by_text("Ended").click()
+    expect(links).to_have_text(["train.py"])
+
+    links.click()
+    expect(page.locator("#job .summary")).to_have_text(record["summary"])
+    expect(cells(page, "GPU 0")).to_contain_text(["22.0 GiB", "20.0 GiB", "50.0 GiB", "79.5 GiB"])
+    page.go_back()
+    expect(links).to_be_focused()
+    page.goto(f"{daemon.url}/#job/8")
+    expect(page.locator("#job")).to_contain_text("there is no job '8'")
+    expect(page.locator("#job table").first).to_be_hidden()
+
+
+def test_a_job_that_caught_its_failures_does_not_look_like_a_crash(daemon, page):
+    _, incident = caught_failure()
+    job = job_record(
+        ending="completed", incidents=(incident.id,), gpus=(JobGpu(gpu=1, held_seconds=9, used=False),),
+        peak_host_bytes=GIB, host_limit_bytes=8 * GIB, unwatched_seconds=90,
+    )  # fmt: skip
+    answer_with(page, {"jobs/*": job, "incidents?*": [incident]})
+    page.goto(f"{daemon.url}/#job/7")
+    expect(page.locator("#job .chip")).to_contain_text(["Completed", "never used", "Caught OOM"])
+    expect(page.locator(".figures")).to_contain_text(re.compile("limit of 8.0 GiB.*1 h1 min 30 s unwatched"))
+    assert page.locator(".chip.bad").count() == 0
+
+
+def test_the_filter_finds_a_job_that_is_older_than_those_listed(daemon, page):
+    old = job_record(id="old", name="old.py", owner=Owner(slurm_job="4242"))
+    answer_with(page, {"jobs?*": [job_record(id=f"a{i}") for i in range(200)], "jobs?job=4242*": [old]})
+    page.goto(daemon.url)
+    expect(page.locator("#jobs .note")).to_contain_text("latest 200")
+    page.locator("#job-filter").fill("4242")
+    expect(page.locator("#jobs a")).to_have_text(["old.py"])

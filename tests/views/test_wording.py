@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import get_args
 
 import pytest
-from scenes import caught_failure, leak_and_idler
+from scenes import caught_failure, job_record, leak_and_idler
 
 from gpumemd.accounting.job_wording import HOST_MEASURES, JOB_STATES
 from gpumemd.accounting.rows import for_views
@@ -18,7 +18,7 @@ from gpumemd.cli.views.nodes import Answer, Survey
 from gpumemd.cli.views.orders import RowOrder
 from gpumemd.cli.views.overview import overview
 from gpumemd.cli.views.whole_job import WholeJob
-from gpumemd.model import Cause, HostMeasure, IncidentKind, Job, JobEnding, JobGpu, JobProcess, Owner
+from gpumemd.model import Cause, HostMeasure, IncidentKind, JobEnding, JobGpu, JobProcess
 from gpumemd.units import GIB
 
 SNAPSHOT, CAUGHT = caught_failure()
@@ -36,12 +36,7 @@ def top(snapshot, width=200, by="gpu"):
 
 
 def record(node, **fields):
-    usual = {
-        "id": node, "owner": Owner("ada", slurm_job="7"), "running": False, "started_at": 1, "ended_at": 3601,
-        "process_count": 1, "processes": (), "incidents": (), "gpus": (), "gpu_hours": 1, "gib_hours": 10,
-        "summary": "",
-    }  # fmt: skip
-    return Answer(node, node, Job(**usual | fields))
+    return Answer(node, node, job_record(id=node, **fields))
 
 
 def test_every_kind_and_cause_has_words():

@@ -28,17 +28,38 @@ function setAttribute(element, name, value) {
   else element.setAttribute(name, value);
 }
 
-/** Changes only what differs, so that focus, selected text and a click under way survive a refresh. */
+/**
+ * Changes only what differs, so that focus, selected text and a click under way survive a refresh.
+ * An element with a `data-key` stays the one for that key, wherever it moves.
+ */
 export function patch(parent, ...children) {
-  const fragment = document.createDocumentFragment();
+  const [fragment, focused] = [document.createDocumentFragment(), document.activeElement];
   fragment.append(...flatten(children));
   patchChildren(parent, fragment);
+  if (focused !== document.activeElement) focused.focus({ preventScroll: true }); // A move takes it away.
 }
 
 function patchChildren(shown, wanted) {
-  const [before, after] = [[...shown.childNodes], [...wanted.childNodes]];
-  after.forEach((node, i) => (before[i] ? patchNode(before[i], node) : shown.append(node)));
-  before.slice(after.length).forEach((node) => node.remove());
+  const [before, after] = [shown, wanted].map(({ childNodes }) => byKey(childNodes));
+  for (const [key, node] of before) if (!after.has(key)) node.remove();
+  let next = shown.firstChild;
+  for (const [key, node] of after) {
+    const kept = before.get(key);
+    if (kept === next) next = next.nextSibling;
+    else shown.insertBefore(kept ?? node, next);
+    if (kept) patchNode(kept, node);
+  }
+}
+
+/** Nodes with no key of their own, or with one that is taken, are known by their order. */
+function byKey(nodes) {
+  const keyed = new Map();
+  let position = 0;
+  for (const node of nodes) {
+    const key = node.dataset?.key;
+    keyed.set(key === undefined || keyed.has(key) ? position++ : key, node);
+  }
+  return keyed;
 }
 
 function patchNode(shown, wanted) {
@@ -58,5 +79,13 @@ export function onPress(parent, selector, react) {
   parent.addEventListener("click", (event) => {
     const button = event.target.closest(selector);
     if (button) react(button.value);
+  });
+}
+
+/** For a group of buttons of which one is pressed at a time. */
+export function onChoice(group, react) {
+  onPress(group, "button", (value) => {
+    for (const button of group.children) button.setAttribute("aria-pressed", button.value === value);
+    react(value);
   });
 }

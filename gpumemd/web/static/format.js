@@ -6,6 +6,14 @@ const UNITS = ["KiB", "MiB", "GiB", "TiB", "PiB"];
 const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
 const ZONED = new Intl.DateTimeFormat(undefined, { timeStyle: "long", hourCycle: "h23" });
 const DAY = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
+const SHORT = new Intl.DateTimeFormat(undefined, {
+  month: "short",
+  day: "numeric",
+  hour: "2-digit",
+  minute: "2-digit",
+  hourCycle: "h23",
+  timeZoneName: "short",
+});
 
 export function bytes(size) {
   if (size == null) return UNKNOWN;
@@ -16,11 +24,22 @@ export function bytes(size) {
   }
 }
 
+/** In its two largest units: "45 s", "2 h 5 min". */
+export function duration(seconds) {
+  if (seconds == null) return UNKNOWN;
+  const s = Math.round(seconds);
+  const parts = Object.entries({ d: s / 86400, h: (s / 3600) % 24, min: (s / 60) % 60, s: s % 60 });
+  const largest = parts.findIndex(([, count]) => count >= 1);
+  const shown = parts.slice(largest, largest + 2).filter(([, count]) => count >= 1);
+  return shown.map(([unit, count]) => `${Math.floor(count)} ${unit}`).join(" ") || "0 s";
+}
+
 export const percent = (ratio) => (ratio == null ? UNKNOWN : `${Math.round(100 * ratio)}%`);
 export const clock = (seconds) => CLOCK.format(seconds * 1000);
 export const clockAndZone = (seconds) => ZONED.format(seconds * 1000);
 export const dayAndClock = (seconds) => `${DAY.format(seconds * 1000)}, ${clockAndZone(seconds)}`;
-export const duration = (seconds) => (seconds % 60 ? `${seconds} s` : `${seconds / 60} min`);
+export const shortDayAndClock = (seconds) => SHORT.format(seconds * 1000);
+export const hours = (count) => count.toFixed(count < 1 ? 3 : 1);
 export const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 export const dotted = (...parts) => parts.filter(Boolean).join(" · ");
 

@@ -17,7 +17,13 @@ function sensorText({ utilization_ratio: busy, temperature_celsius: celsius, pow
   );
 }
 
-function heading(gpu, caught) {
+function fillingChip({ name, pid, growth_bytes_per_minute: rate, seconds_until_full: seconds }) {
+  const title = `${dotted(name, pid)} grows ${bytes(rate)}/min`;
+  return el("a", { class: "chip warn", href: "#processes", title }, `full in ${duration(seconds)}`);
+}
+
+function heading(gpu, snapshot) {
+  const [caught, filling] = [snapshot.caught_oom_events[gpu.gpu], snapshot.filling[gpu.gpu]];
   const chip = (text, look = "bad") => el("a", { class: `chip ${look}`, href: "#incidents" }, text);
   return el(
     "header",
@@ -28,6 +34,7 @@ function heading(gpu, caught) {
     gpu.oom_events > caught && chip(counted(gpu.oom_events - caught, "OOM")),
     caught > 0 && chip(counted(caught, "caught OOM"), "warn"),
     gpu.xid_events > 0 && chip(counted(gpu.xid_events, "Xid")),
+    filling && fillingChip(filling),
     el("span", { class: "muted aside" }, sensorText(gpu.sensors)),
   );
 }
@@ -78,7 +85,7 @@ export class GpuCards {
       if (gpu.up) card.capacity = gpu.memory.capacity_bytes; // A GPU that is down keeps its scale.
       patch(
         card.figures,
-        heading(gpu, snapshot.caught_oom_events[gpu.gpu]),
+        heading(gpu, snapshot),
         gpu.note &&
           el(
             "p",

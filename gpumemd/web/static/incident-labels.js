@@ -1,13 +1,10 @@
-// How incidents are labelled and addressed.
+// How incidents are labelled.
 
 import { el } from "./dom.js";
 import { capitalized } from "./format.js";
 import { CAUSES, KINDS } from "./wording.js";
 
 const OUTCOMES = { true: "fatal", false: "caught" };
-
-export const incidentLink = (id) => `#incident/${id}`;
-export const linkedIncident = () => location.hash.match(/^#incident\/(\w+)/)?.[1];
 
 export const wordingOf = ({ kind, fatal }) => KINDS[`${kind} ${OUTCOMES[fatal]}`] ?? KINDS[kind];
 export const lookOf = (incident) => (wordingOf(incident).grave ? "bad" : "warn");

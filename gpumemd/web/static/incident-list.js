@@ -1,21 +1,23 @@
 // The newest incidents, each a link to its own view.
 
+import { incidentLink } from "./address.js";
 import { get } from "./api.js";
 import { el, onPress, patch } from "./dom.js";
-import { dayAndClock } from "./format.js";
-import { adviceOf, incidentChips, incidentLink } from "./incident-labels.js";
+import { dayAndClock, ownerAndUser } from "./format.js";
+import { adviceOf, incidentChips } from "./incident-labels.js";
 
 const FIRST_FEW = 5;
 const MOST = 9999;
 
-function entry(incident) {
+export function incidentEntry(incident) {
   return el(
     "a",
-    { class: "incident", href: incidentLink(incident.id) },
+    { class: "incident", href: incidentLink(incident.id), "data-key": incident.id },
     el(
       "header",
       {},
       incidentChips(incident),
+      el("span", { class: "muted" }, ownerAndUser(incident.owner)),
       el("time", { class: "muted aside" }, dayAndClock(incident.time)),
     ),
     el("p", {}, incident.verdict),
@@ -37,18 +39,12 @@ export class IncidentList {
   async update() {
     const limit = this.#limit;
     const incidents = await get("incidents", { limit: limit + 1 });
-    const focused = this.element.querySelector("a:focus")?.hash;
     patch(
       this.element,
       incidents.length
-        ? incidents.slice(0, limit).map(entry)
+        ? incidents.slice(0, limit).map(incidentEntry)
         : el("p", { class: "empty" }, "No incident is on record."),
       incidents.length > limit && el("button", { class: "more" }, "Show older ones"),
     );
-    // The links are reused, so a new incident moves each of the others to the next one.
-    if (focused) {
-      const link = [...this.element.querySelectorAll("a")].find(({ hash }) => hash === focused);
-      (link ?? this.element.querySelector(".more"))?.focus({ preventScroll: true });
-    }
   }
 }

@@ -14,28 +14,27 @@ function partsOf(memory) {
   ].map(([name, size, meaning]) => ({ name, size, meaning }));
 }
 
-/** `scale` bytes fill the bar. */
+const share = (size, scale) => `${100 * Math.min(size / scale, 1)}%`;
+
+/** Each part has a `name` and a `size`. `scale` bytes fill the bar, and `mark` lies on top of it. */
+export function partsBar(parts, scale, mark) {
+  const piece = ({ name, size }) =>
+    size > 0 &&
+    el("i", { class: name, style: `width: ${share(size, scale)}`, title: `${name} ${bytes(size)}` });
+  return el("div", { class: "bar" }, el("div", { class: "parts" }, parts.map(piece)), mark);
+}
+
 export function ledgerBar(memory, scale) {
-  const share = (size) => `${100 * Math.min(size / scale, 1)}%`;
-  const peak = memory.peak_bytes;
-  return el(
-    "div",
-    { class: "bar" },
-    el(
-      "div",
-      { class: "parts" },
-      partsOf(memory)
-        .filter(({ name, size }) => size > 0 && name !== "free")
-        .map(({ name, size }) =>
-          el("i", { class: name, style: `width: ${share(size)}`, title: `${name} ${bytes(size)}` }),
-        ),
-    ),
-    peak > 0 &&
-      el("i", {
-        class: "peak",
-        style: `left: ${share(peak + (memory.driver_reserved_bytes ?? 0))}`,
-        title: `peak ${bytes(peak)}`,
-      }),
+  const { peak_bytes: peak, driver_reserved_bytes: reserved = 0 } = memory;
+  const mark = el("i", {
+    class: "peak",
+    style: `left: ${share(peak + reserved, scale)}`,
+    title: `peak ${bytes(peak)}`,
+  });
+  return partsBar(
+    partsOf(memory).filter(({ name }) => name !== "free"),
+    scale,
+    peak > 0 && mark,
   );
 }
 

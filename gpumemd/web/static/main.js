@@ -1,12 +1,14 @@
 // Connects the parts of the page to the daemon, and to the address bar.
 
+import { linkedRecord } from "./address.js";
 import { Unavailable, get, repeat } from "./api.js";
-import { onPress } from "./dom.js";
+import { onChoice } from "./dom.js";
 import { GpuCards } from "./gpus.js";
 import { History } from "./history.js";
 import { IncidentView } from "./incident.js";
-import { linkedIncident } from "./incident-labels.js";
 import { IncidentList } from "./incident-list.js";
+import { JobView } from "./job.js";
+import { JobList } from "./job-list.js";
 import { ProcessTable } from "./processes.js";
 import { showStatus } from "./status.js";
 
@@ -20,18 +22,20 @@ const cards = new GpuCards(byId("gpus"));
 const table = new ProcessTable(byId("processes"), byId("filter"));
 const incidentList = new IncidentList(byId("incidents"), () => hurryIncidents());
 const incidentView = new IncidentView(byId("incident"));
+const jobList = new JobList(byId("jobs"), byId("job-filter"), byId("job-states"), () => hurryJobs());
+const jobView = new JobView(byId("job"));
 const recent = new History();
 
 const failures = {};
+const awaited = new Set(["timelines", "incidents", "jobs"]); // Only with them has the overview its height.
 
 let snapshot = null;
-let placeLeft = null; // Where the reader was in the overview, while an incident is shown.
-let isArriving = true;
+let placeLeft = null; // Where the reader was in the overview, while an incident or a job is shown.
 let span = Number(byId("spans").querySelector("[aria-pressed=true]").value);
 
 function route() {
-  byId("incident").hidden = !linkedIncident();
-  byId("overview").hidden = !snapshot || Boolean(linkedIncident());
+  for (const kind of ["incident", "job"]) byId(kind).hidden = linkedRecord()?.kind !== kind;
+  byId("overview").hidden = !snapshot || Boolean(linkedRecord());
 }
 
 /** Lets the badge know whether this part of the page could be fetched. */
@@ -54,43 +58,59 @@ async function updateSnapshot() {
   cards.show(snapshot);
   table.show(snapshot);
   route();
-  if (isFirst) hurryHistory();
+  if (isFirst) hurryAll();
 }
 
-async function updateHistory() {
+/** A step for a part of the overview, which is fetched only while it is in view. */
+async function inOverview(part, step) {
   if (byId("overview").hidden) return;
   try {
-    await recent.update(span, snapshot.interval_seconds);
-    cards.showHistory(recent.series, span, snapshot.time);
+    await step();
   } finally {
-    if (isArriving) scrollToTarget(); // Only now does the overview have its height.
-    isArriving = false;
+    if (awaited.delete(part)) scrollToTarget();
   }
 }
 
+function updateHistory() {
+  return inOverview("timelines", async () => {
+    await recent.update(span, snapshot.interval_seconds);
+    cards.showHistory(recent.series, span, snapshot.time);
+  });
+}
+
 function updateIncidents() {
-  const id = linkedIncident();
-  return id ? incidentView.update(id) : incidentList.update();
+  const { kind, id } = linkedRecord() ?? {};
+  return kind === "incident" ? incidentView.update(id) : inOverview("incidents", () => incidentList.update());
+}
+
+function updateJobs() {
+  const { kind, id } = linkedRecord() ?? {};
+  const now = snapshot?.time ?? Date.now() / 1000;
+  return kind === "job" ? jobView.update(id, now) : inOverview("jobs", () => jobList.update(now));
+}
+
+function hurryAll() {
+  for (const hurry of [hurryHistory, hurryIncidents, hurryJobs]) hurry();
 }
 
 /** The browser has tried this too, but before the target was shown. */
 function scrollToTarget() {
-  byId(linkedIncident() ? "incident" : location.hash.slice(1))?.scrollIntoView();
+  byId(linkedRecord()?.kind ?? location.hash.slice(1))?.scrollIntoView();
 }
 
 route();
 repeat(1, reporting("snapshot", updateSnapshot));
 const hurryHistory = repeat(1, reporting("timelines", updateHistory));
 const hurryIncidents = repeat(2, reporting("incidents", updateIncidents));
+const hurryJobs = repeat(2, reporting("jobs", updateJobs));
 
-onPress(byId("spans"), "button", (value) => {
+onChoice(byId("spans"), (value) => {
   span = Number(value);
-  for (const button of byId("spans").children) button.setAttribute("aria-pressed", button.value === value);
   hurryHistory();
 });
 
 addEventListener("hashchange", ({ oldURL }) => {
-  if (linkedIncident() && !byId("overview").hidden)
+  if (linkedRecord() && !byId("overview").hidden)
     placeLeft = { hash: new URL(oldURL).hash, top: scrollY, focused: document.activeElement };
   route();
   if (placeLeft && ["", placeLeft.hash].includes(location.hash)) {
@@ -99,7 +119,6 @@ addEventListener("hashchange", ({ oldURL }) => {
   } else {
     scrollToTarget();
   }
-  if (!linkedIncident()) placeLeft = null;
-  hurryHistory();
-  hurryIncidents();
+  if (!linkedRecord()) placeLeft = null;
+  hurryAll();
 });

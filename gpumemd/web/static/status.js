@@ -61,9 +61,10 @@ export function showStatus(snapshot, failures) {
   document.title = dotted(
     look !== "good" && badge,
     snapshot?.simulated && "Simulated",
+    snapshot?.host.name ?? location.host,
     "gpumemd",
-    location.host,
   );
+  patch(document.getElementById("name"), snapshot?.host.name);
   patch(document.getElementById("node"), snapshot && describeNode(snapshot));
   patch(
     document.getElementById("badges"),
