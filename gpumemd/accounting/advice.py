@@ -1,9 +1,7 @@
 """The next step for each cause, with the setting's name in the job's framework."""
 
-from gpumemd.accounting import explained_advice
 from gpumemd.accounting.explained_advice import Advice
 from gpumemd.accounting.verdict import Evidence, Verdict
-from gpumemd.explanation import Explanation
 from gpumemd.model import Holder
 from gpumemd.units import format_bytes
 
@@ -33,21 +31,19 @@ HOST_OOM = (
 )
 
 
-def advise(verdict: Verdict, evidence: Evidence, explanation: Explanation | None) -> Advice | None:
-    """What the cause calls for, sharpened by what was in the memory."""
-    plain = _for_cause(verdict, evidence)
-    inside = explanation and explained_advice.advise(explanation, evidence.requested, evidence.room_for_pool)
-    if not (plain and inside) or (verdict.cause == "leak" and not inside.is_the_root):
+def advise(verdict: Verdict, evidence: Evidence, inside: Advice | None) -> Advice | None:
+    """What the cause calls for, sharpened by the advice that the job's explanation gave."""
+    plain, cause = _for_cause(verdict, evidence), verdict.cause
+    if not (plain and inside) or (cause == "leak" and not inside.is_the_root):
         return Advice(plain, plain) if plain else None
     before = after = ""
-    # What JAX's containers keep may be its weights.
-    needs_room = not inside.is_the_root or evidence.framework == "jax"
-    if verdict.cause == "own_limit" and needs_room and _higher_limit_helps(evidence):
+    needs_room = not inside.is_the_root or evidence.framework == "jax"  # Its containers may keep its weights.
+    if cause == "own_limit" and _higher_limit_helps(evidence) and needs_room:
         after = f" Or raise {_limit_setting(evidence)}."
-    elif verdict.cause in ("neighbor", "outside_pools") or (
-        not inside.is_the_root and (verdict.cause == "fragmentation" or _about_sharing(evidence))
+    elif cause in ("neighbor", "outside_pools", "fragmentation") or (
+        cause == "own_growth" and _about_sharing(evidence)
     ):
-        before = f"{plain} To fit as things are: "
+        before = f"{plain} To fit without that: "
     return Advice(f"{before}{inside.private}{after}", f"{before}{inside.public}{after}")
 
 
@@ -73,7 +69,7 @@ def _for_cause(verdict: Verdict, evidence: Evidence) -> str | None:
             )
         case "too_large":
             size = format_bytes(evidence.requested or 0)
-            return f"Find the array of {size} and work on it in parts, or make it smaller with {less}."
+            return f"Find the array of {size} and work on it in parts, or shrink it with {less}."
         case "own_growth":
             return _about_sharing(evidence) or f"Need less at once, with {less}, or take a larger GPU."
     return None

@@ -14,7 +14,7 @@ _HEADROOM = 0.75  # For fragmentation, and for what the rest of the step needs.
 class Advice(NamedTuple):
     private: str
     public: str  # Quotes nothing from inside the job.
-    is_the_root: bool = False  # It names a mistake that more room would only put off.
+    is_the_root: bool = False  # It names a mistake, which a little more room would only put off.
 
 
 class _Failure(NamedTuple):
@@ -53,6 +53,10 @@ def _for_all(text: str) -> Advice:
     return Advice(text, text)
 
 
+def _root_for_all(text: str) -> Advice:
+    return Advice(text, text, is_the_root=True)
+
+
 def _naming(holder: TensorHolder, text: str) -> Advice:
     unnamed = "One variable" if holder.kind == "tensor" else f"One {holder.kind}"
     return Advice(f"`{holder.name}` {text}", f"{unnamed} {text}", is_the_root=True)
@@ -67,7 +71,7 @@ def _weights_too_large(failure: _Failure) -> Advice | None:
     if not loading or weights < max(_DOMINANT * failure.available, _NEARLY_FULL * failure.roles.live_bytes):
         return None
     needed = max(weights, failure.roles.parameters_bytes + failure.requested)
-    return _for_all(
+    return _root_for_all(
         f"The weights alone need at least {format_bytes(needed)}, and the job can have "
         f"{format_bytes(failure.available)}. No batch size helps. Load them in a smaller type, "
         "or spread them over more GPUs."
@@ -86,7 +90,7 @@ def _state_too_large(failure: _Failure) -> Advice | None:
             f"Use an optimizer with well under {format_bytes(room)} of state (plain SGD has none), "
             "train fewer weights (LoRA), or shard them over more GPUs (FSDP)."
         )
-    return _for_all(
+    return _root_for_all(
         f"Weights, gradients and optimizer state need {format_bytes(needed)} in all, and the job can have "
         f"{format_bytes(failure.available)}. No batch size helps. {remedy}"
     )
@@ -125,7 +129,7 @@ def _needless_autograd(failure: _Failure) -> Advice | None:
         return Advice(f"{text} {kept.private}", f"{text} {kept.public}", is_the_root=True)
     if not _graph_keeper(failure) and (share := _share_that_fits(failure)):
         text += f" If this pass does train, use about {share} of the batch."
-    return Advice(text, text, is_the_root=True)
+    return _root_for_all(text)
 
 
 def _graph_keeper(failure: _Failure) -> TensorHolder | None:

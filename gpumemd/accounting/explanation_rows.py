@@ -151,6 +151,7 @@ def _roles(explanation: Explanation) -> tuple[SizedText, ...]:
 def _holder_row(holder: TensorHolder) -> SizedText:
     if holder.items is None:
         what = "a tensor" + (f" of {' x '.join(map(str, holder.shape))}" if holder.shape else "")
+        what += " elements" if len(holder.shape or ()) == 1 else ""
     else:
         what = f"a {holder.kind} of {_count(holder.items, 'item')}"
     keeps_graphs = holder.graphs >= LEAST_KEPT and not holder.in_pass

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import replace
 
-from gpumemd.accounting import advice, xids
+from gpumemd.accounting import advice, explained_advice, xids
 from gpumemd.accounting.clock import Now
 from gpumemd.accounting.node import Node
 from gpumemd.accounting.occurrence import Occurrence
@@ -83,13 +83,19 @@ def judged_incident(node: Node, occurrence: Occurrence, scene: Scene, now: Now) 
     if not occurrence.victim:
         return incident
     evidence = evidence_of(node, occurrence, occurrence.victim, scene)
+    explanation = occurrence.report.explanation if occurrence.report else None
+    inside = (
+        explained_advice.advise(explanation, evidence.requested, evidence.room_for_pool)
+        if explanation
+        else None
+    )
+    evidence = replace(evidence, has_known_mistake=bool(inside and inside.is_the_root))
     verdict = judge(evidence)
     others = (
         replace(each, role="culprit") if each is verdict.culprit else each
         for each in (*evidence.siblings, *evidence.neighbors)
     )
-    explanation = occurrence.report.explanation if occurrence.report else None
-    next_step = advice.advise(verdict, evidence, explanation)
+    next_step = advice.advise(verdict, evidence, inside)
     return replace(
         with_explanation(incident, occurrence, next_step.private if next_step else None),
         cause=verdict.cause,

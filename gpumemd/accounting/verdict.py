@@ -36,6 +36,7 @@ class Evidence:
     framework: str | None = None
     allocator: str | None = None
     outside_pool: bool = False
+    has_known_mistake: bool = False  # By its explanation, such as a list that keeps every output.
 
     @property
     def live(self) -> int:
@@ -142,8 +143,14 @@ def _own_limit(evidence: Evidence) -> Verdict | None:
         is_hit = is_tighter_than_gpu and under_limit < _SMALL * limit
     else:
         # The cache counts against the limit too, unless the request could have been served from it. JAX has
-        # already let go of a failed computation's other buffers, so its cache then shows nothing.
-        cache_was_no_help = evidence.cached < requested or evidence.framework == "jax"
+        # already let go of a failed computation's other buffers, so its cache then shows nothing. And
+        # cudaMallocAsync has no pieces.
+        cache_was_no_help = (
+            evidence.cached < requested
+            or not _is_more_than_crumbs(evidence)
+            or evidence.framework == "jax"
+            or evidence.allocator == "cudaMallocAsync"
+        )
         is_hit = live + requested > limit or (
             is_tighter_than_gpu and requested > under_limit and cache_was_no_help
         )
@@ -157,7 +164,8 @@ def _own_limit(evidence: Evidence) -> Verdict | None:
 
 def _is_more_than_crumbs(evidence: Evidence) -> bool:
     pools = evidence.cached + evidence.live + _held_by(evidence.siblings)
-    return evidence.cached >= max(_CRUMBS_OF_POOL * pools, _CRUMBS_BYTES)
+    share = _SMALL if evidence.has_known_mistake else _CRUMBS_OF_POOL
+    return evidence.cached >= max(share * pools, _CRUMBS_BYTES)
 
 
 def _outside_pools(evidence: Evidence) -> Verdict | None:
@@ -189,8 +197,11 @@ def _fragmentation(evidence: Evidence) -> Verdict | None:
         return None
     if evidence.outside_pool:
         return Verdict("fragmentation", f"its pool kept {room}, which a request outside the pool cannot use")
-    free = "" if evidence.free is None else f" and {format_bytes(evidence.free)} free"
-    return Verdict("fragmentation", f"there was room, with {room}{free}, but its pool was fragmented")
+    if evidence.gpu_had_room and (limit := evidence.victim.pool_limit_bytes):
+        room += f" under its limit of {format_bytes(limit)}"
+    elif evidence.free is not None:
+        room += f" and {format_bytes(evidence.free)} free"
+    return Verdict("fragmentation", f"there was room, with {room}, but its pool was fragmented")
 
 
 def _unknown(evidence: Evidence) -> Verdict | None:

@@ -46,7 +46,9 @@ class Explainer:
         """In the thread that failed. Without an `error`, only PyTorch's observer has a device to look at."""
         try:
             if error is not None:
-                failure.explanation = _core().explain_error(error, failure.framework, failure.device)
+                failure.explanation = _core().explain_error(
+                    error, failure.framework, failure.device, failure.live_bytes or 0
+                )
             elif failure.device is not None:
                 failure.explanation = _core().explain_failure(failure.device)
         except Exception as fault:

@@ -41,6 +41,7 @@ class Failure:
     allocator: str | None = None
     outside_pool = fatal = counted = False
     explanation: dict[str, Any] | None = None
+    live_bytes: int | None = None  # By the time of its error, the failed call has freed what it had.
     device: int | None = None  # CUDA's ordinal of `gpu`.
     pool: PoolReading | None = None  # The pool that failed, where the failing thread could read it.
     reading: JobReading | None = None  # All pools, once the agent's thread has read them.
@@ -55,8 +56,10 @@ class Failure:
         pools = {pool.key: pool for pool in reading.pools}
         if self.pool:
             pools[self.pool.key] = self.pool
-        self.reading = JobReading.within_limits(self.at if self.pool else reading.at, pools, reading.problems)
         own = pools.get(pool_key(self.framework or "", self.gpu))
+        if own and (live := self.live_bytes or 0) > own.used_bytes:
+            pools[own.key] = own._replace(used_bytes=live, reserved_bytes=max(own.reserved_bytes, live))
+        self.reading = JobReading.within_limits(self.at if self.pool else reading.at, pools, reading.problems)
         if own and self.limit_bytes is None and not self.outside_pool:
             self.limit_bytes = own.limit_bytes
 
@@ -103,7 +106,7 @@ def _from_wording(wording: wordings.Wording) -> Failure:
     failure.fatal = True
     failure.framework, failure.outside_pool = wording.framework, wording.outside_pool
     failure.requested_bytes, failure.free_bytes = wording.requested_bytes, wording.free_bytes
-    failure.limit_bytes = wording.limit_bytes
+    failure.limit_bytes, failure.live_bytes = wording.limit_bytes, wording.live_bytes
     with contextlib.suppress(Exception):
         _find_gpu(failure, wording.ordinal)
     if wording.framework == pytorch.NAME:
@@ -114,6 +117,7 @@ def _from_wording(wording: wordings.Wording) -> Failure:
 
 def _find_gpu(failure: Failure, ordinal: int | None) -> None:
     """The GPU that the message names, else the only one in use, else the only one that the job can see."""
+    failure.device = ordinal
     if not (cuda := libcuda.started()):
         return
     devices = [ordinal] if ordinal is not None else cuda.devices_in_use() or range(cuda.device_count() or 0)

@@ -55,7 +55,8 @@ _SIZE = r"(\d[\d.,]{0,30} ?(?:[KMGT]iB|B\b|(?= ?bytes)))"
 _REQUEST = rf"(?:Requested\s*:|allocate|allocating|request for|asked for|calloc(?: async)?)\s+{_SIZE}"
 _EXACT_REQUEST = r"\((\d+) ?(?:B|bytes)\)"
 _FREE = rf"{_SIZE}(?: is)? free|Free \(according to CUDA\)\s*:\s*{_SIZE}"
-_LIMIT = rf"limit set to: {_SIZE}|{_SIZE} allowed"
+_LIMIT = rf"limit set to: {_SIZE}|{_SIZE} allowed|memory fraction\)\s*:\s*{_SIZE}"
+_LIVE = rf"Currently allocated\s*:\s*{_SIZE}"
 _ORDINAL = r"(?:device(?: ordinal)?|GPU)[ :_](\d+)"
 _TENSOR = r"shape\[([\d,]+)\] and type (\w+)"
 _ITEM_BYTES = {
@@ -77,6 +78,7 @@ class Wording(NamedTuple):
     requested_bytes: int | None
     free_bytes: int | None
     limit_bytes: int | None
+    live_bytes: int | None
 
 
 def recognise(error: BaseException) -> Wording | None:
@@ -95,13 +97,15 @@ def recognise(error: BaseException) -> Wording | None:
         framework = _PACKAGES.get(package) or _framework_that_raised(error, text)
     ordinal = re.search(_ORDINAL, text)
     requested = _size(_EXACT_REQUEST, text) or _size(_REQUEST, text) or _tensor_bytes(text)
+    limit = _size(_LIMIT, text)
     return Wording(
         framework,
         outside_pool,
         int(ordinal[1]) if ordinal else None,
         requested,
         _size(_FREE, text),
-        _size(_LIMIT, text),
+        None if limit == LARGEST_SIZE else limit,  # As PyTorch says that there is none.
+        _size(_LIVE, text),
     )
 
 

@@ -20,6 +20,8 @@ def fail(node, victim, reserved, live, asks, limit=None, graph=None, gpu="GPU-0"
     return node.incidents[-1]
 
 
+HISTORY = {"name": "history", "kind": "list", "size_bytes": gib(60), "tensors": 30, "items": 30}
+KEEPS = {"explanation": {"roles": {"other_tensors_bytes": gib(66)}, "private": {"holders": [HISTORY]}}}
 # held, reserved, live, asks; the neighbours; more about the failure; the cause; words of verdict or advice.
 CASES = {
     "a neighbour has most": ((6, 5.4, 5.3, 1), [73.5], {}, "neighbor", "held 73.5 GiB"),
@@ -76,6 +78,50 @@ CASES = {
         {"limit": 20, "framework": "pytorch"},
         "own_limit",
         "set_per_process_memory_fraction",
+    ),
+    "a fraction, with crumbs larger than the request": (
+        (20.6, 20, 19.8, 0.1),
+        [],
+        {"limit": 20},
+        "own_limit",
+        "20.0",
+    ),
+    "a fraction, in pieces": (
+        (20.6, 20, 15, 1),
+        [],
+        {"limit": 20},
+        "fragmentation",
+        "under its limit of 20.0",
+    ),
+    "a fraction that counts no cache": (
+        (25.6, 25, 19, 1),
+        [],
+        {"limit": 20, "allocator": "cudaMallocAsync"},
+        "own_limit",
+        "20.0",
+    ),
+    "a spike that the watcher missed": (
+        (10, 9.4, 9.3, 1),
+        [],
+        {"free_bytes": gib(0.5)},
+        "unknown",
+        "too briefly",
+    ),
+    "a list that keeps outputs": ((79.9, 79.3, 78, 2), [], KEEPS, "own_growth", "free. One list keeps"),
+    "a list, and a few pieces": ((79.9, 79.3, 75, 2), [], KEEPS, "own_growth", "free. One list keeps"),
+    "a list, and many pieces": (
+        (79.9, 79.3, 66, 2),
+        [],
+        KEEPS,
+        "fragmentation",
+        "without that: One list keeps",
+    ),
+    "a list under a limit": (
+        (70.6, 70, 69, 2),
+        [],
+        KEEPS | {"limit": 70},
+        "own_limit",
+        "GPU. One list keeps",
     ),
     "JAX's preallocation": (
         (60.6, 60, 10, 20),
@@ -138,6 +184,14 @@ def test_a_jobs_own_ranks_are_not_its_neighbours():
     )
     assert "train.py rank 1" in incident.verdict
     assert "60.0 GiB in its other processes" in incident.verdict
+
+
+def test_a_small_ranks_cache_is_crumbs_beside_the_rest_of_its_job():
+    node = BenchNode()
+    first = node.start("train.py", rank=0)
+    node.show({first: gib(77), (second := node.start("train.py", job=first, rank=1)): gib(2.9)})
+    node.run(2)
+    assert fail(node, second, 2.3, 2.1, 0.2).cause == "own_growth"
 
 
 def test_a_job_that_cannot_even_start_on_a_full_card():

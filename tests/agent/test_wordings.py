@@ -129,6 +129,14 @@ def test_no_failure_of_this_jobs_gpu(kind, text):
     assert fatal_failure(error(kind, text)) is None
 
 
+ASYNC = """Allocation on device 0 would exceed allowed memory. (out of memory)
+Currently allocated     : 2.00 GiB
+Device limit            : 139.80 GiB
+Free (according to CUDA): 9 bytes
+PyTorch limit (set by user-supplied memory fraction)
+                        """
+
+
 @pytest.mark.parametrize(
     ("text", "ordinal", "free", "limit"),
     [
@@ -144,6 +152,8 @@ def test_no_failure_of_this_jobs_gpu(kind, text):
             9,
             None,
         ),
+        (f"{ASYNC}: 3.00 GiB", 0, 9, 3 * GIB),
+        (f"{ASYNC}: 17179869184.00 GiB", 0, 9, None),
         (
             "Out of memory allocating 512 bytes (allocated so far: 0 bytes, limit set to: 1,024 bytes).",
             None,

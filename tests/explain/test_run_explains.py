@@ -82,6 +82,14 @@ def test_a_job_that_catches_failures_keeps_its_memory_and_its_crash_is_explained
     assert "secret_history" not in result.stderr
 
 
+def test_what_the_failed_call_has_freed_since_counts_as_it_did_then(run):
+    [incident] = run("""
+        kept = Tensor(GIB)
+        raise OutOfMemoryError("On device 0 it would exceed allowed memory. Currently allocated: 3.00 GiB")
+    """).report["incidents"]
+    assert (incident["roles"]["other_tensors_bytes"], incident["roles"]["unseen_bytes"]) == (GIB, 2 * GIB)
+
+
 @pytest.mark.parametrize("report", ["", "gpumemd.register().report_oom(); time.sleep(1)"])
 def test_any_other_framework_gets_its_line(run, report):
     result = run(f"""

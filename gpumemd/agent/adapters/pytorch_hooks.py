@@ -53,7 +53,8 @@ class PytorchHooks:
             failure.gpu, failure.allocator = pytorch.uuid(torch, device), pytorch.allocator(torch)
             if allowed < torch.cuda.get_device_properties(device).total_memory:
                 failure.limit_bytes = allowed
-            failure.pool = pytorch.read_device(torch, device, has_failed=True)
+            failure.pool = pool = pytorch.read_device(torch, device, has_failed=True)
+            failure.live_bytes = pool.used_bytes - (pool.graph_bytes or 0)
         with contextlib.suppress(Exception):
             self.on_failure(failure)
 

@@ -25,10 +25,15 @@ def explain_failure(device: int) -> dict[str, Any] | None:
         return asdict(moments.at_failure(device))
 
 
-def explain_error(error: BaseException, framework: str | None, device: int | None = None) -> dict[str, Any]:
-    """An `Explanation` of the error that ends the job. Only "pytorch" and "jax" get more than the line."""
+def explain_error(
+    error: BaseException, framework: str | None, device: int | None = None, live_bytes: int = 0
+) -> dict[str, Any]:
+    """An `Explanation` of the error that ends the job. Only "pytorch" and "jax" get more than the line.
+
+    `live_bytes` is what PyTorch had allocated when it failed, where that is known.
+    """
     with job_paused():
-        return asdict(moments.at_error(error, framework, device))
+        return asdict(moments.at_error(error, framework, device, live_bytes))
 
 
 def explain_now() -> list[tuple[int, dict[str, Any]]]:

@@ -19,10 +19,11 @@ def at_failure(device: int) -> Explanation:
     return _of_pytorch(device, Look(stack, threads, _HURRIED_SECONDS))
 
 
-def at_error(error: BaseException, framework: str | None, device: int | None) -> Explanation:
+def at_error(error: BaseException, framework: str | None, device: int | None, live_bytes: int) -> Explanation:
     """The traceback's frames keep their variables, so the memory is much as it was."""
     look = Look(stacks.stack_of_traceback(error.__traceback__), stacks.thread_stacks())
     if framework == "pytorch":
+        look.live_at_failure = {} if device is None else {device: live_bytes}
         return replace(_of_pytorch(device, look), after_unwinding=True)
     backend = jax.started_backend() if framework == "jax" else None
     return _choose(jax.explain(backend, look) if backend else {}, device, look)

@@ -52,6 +52,7 @@ class Look:
         self.where = stacks.users_line(call.position for call in stack)
         self.deadline = time.monotonic() + LOOK_SECONDS
         self.unlikely_seconds = unlikely_seconds  # For places where tensors seldom are.
+        self.live_at_failure: dict[int, int] = {}  # By device. Unwinding may have freed some since.
         self.for_growth = False  # Holders are then the containers, however small.
 
     @classmethod

@@ -33,7 +33,8 @@ def explain(allocator: TorchAllocator, devices: list[int], look: Look) -> dict[i
             tally = found.tallies[device]
             # What autograd saved has no Python object. It is the rest, if there is a graph to have saved it.
             has_graph = phase == "backward" or found.has_live_graph(device, may_probe and phase != "forward")
-            roles = tally.roles(allocated[device], has_graph and not cut_short, graph_pools[device])
+            live = max(allocated[device], look.live_at_failure.get(device, 0))
+            roles = tally.roles(live, has_graph and not cut_short, graph_pools[device])
             holders = tally.holders(
                 roles.live_bytes, look.for_growth, found.shape, partial(found.graphs_in, may_probe=may_probe)
             )

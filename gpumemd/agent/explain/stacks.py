@@ -39,7 +39,7 @@ class Call(NamedTuple):
     @property
     def is_module_call(self) -> bool:
         file, _, function = self.position
-        return function == "forward" or (function == "_call_impl" and "/torch/nn/" in file)
+        return function == "forward" or (function.endswith("_call_impl") and "/torch/nn/" in file)
 
 
 Stack = list[Call]  # The innermost call comes first.
