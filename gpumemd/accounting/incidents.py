@@ -1,6 +1,6 @@
 """Turns an occurrence into an incident, with its verdict."""
 
-import secrets
+import uuid
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ MOST_HOLDERS = 64
 
 
 def new_id() -> str:
-    return secrets.token_hex(4)
+    return uuid.uuid4().hex[:8]
 
 
 def _largest_first(holders: Iterable[Holder]) -> tuple[Holder, ...]:

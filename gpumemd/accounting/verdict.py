@@ -127,7 +127,7 @@ def _leak(evidence: Evidence) -> Verdict | None:
     ):
         return None
     what = "live memory" if evidence.victim.pool_used_bytes is not None else "memory"
-    rise = f"from {format_bytes(trend.start_bytes)} to {format_bytes(trend.floor_bytes)}"
+    rise = f"from {format_bytes(trend.start_bytes)} to {format_bytes(min(trend.floor_bytes, held))}"
     return Verdict(
         "leak", f"the floor of its {what} rose steadily {rise} in {format_duration(trend.seconds)}"
     )
@@ -234,12 +234,12 @@ def _neighbor(evidence: Evidence) -> Verdict | None:
         culprit = mover
     size = culprit.memory_bytes or 0
     did = _grew(culprit) if culprit is mover else f"held {format_bytes(size)}"
-    parts = [f"a neighbour, {who(culprit)}, {did}"]
-    parts += (
+    rest = (
         [] if evidence.is_small(theirs - size) else [f"other neighbours held {format_bytes(theirs - size)}"]
     )
-    parts += [f"the job held {format_bytes(ours)}"] if ours else []
-    return Verdict("neighbor", " and ".join(parts) + _left(evidence), culprit)
+    rest += [f"the job held {format_bytes(ours)}"] if ours else []
+    beside = f", while {' and '.join(rest)}" if rest else ""
+    return Verdict("neighbor", f"a neighbour, {who(culprit)}, {did}{beside}{_left(evidence)}", culprit)
 
 
 def _last_to_move(evidence: Evidence) -> Holder | None:

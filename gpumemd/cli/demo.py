@@ -5,6 +5,7 @@ import itertools
 import random
 from collections.abc import Callable, Sequence
 
+from gpumemd.explanation import Explanation, JobInternals, Roles, SourceLine, TensorHolder, TrainingFacts
 from gpumemd.reports import OomReport, PoolReport, Report
 from gpumemd.simulator.node import SimulatedGpu, SimulatedNode
 from gpumemd.units import GIB, MIB
@@ -17,13 +18,21 @@ def _bytes(gib: float) -> int:
     return int(gib * GIB) // (2 * MIB) * (2 * MIB)
 
 
+def _explanation(where: SourceLine, saved: float, other: float, *holders: TensorHolder) -> Explanation:
+    """Of a forward pass, in a model with 2 GiB of weights and Adam's state."""
+    roles = Roles(2 * GIB, 2 * GIB, 4 * GIB, _bytes(saved), _bytes(other))
+    training = TrainingFacts(2 * GIB, 2 * GIB, 4 * GIB, activations_bytes=_bytes(saved), forward_ratio=0.9)
+    return Explanation("pytorch", "forward", roles, training, private=JobInternals(where, holders))
+
+
 class Demo:
-    """Two training ranks with spikes, a server, a leak, an idle holder, and a job that a neighbour ends."""
+    """Two training ranks with spikes, a server, a slow leak, an idle holder, and Slurm jobs that end."""
 
     def __init__(self, node: SimulatedNode) -> None:
         self._node = node
         self._gpus = [node.add_gpu(unattributed=9 * MIB) for _ in range(4)]
         self._random = random.Random(0)
+        self._slurm_jobs = itertools.count(4242)
 
     async def play(self, put_client: Callable[[str, Report], None]) -> None:
         self._put_client = put_client
@@ -34,7 +43,7 @@ class Demo:
             self._serve(third),
             self._leak(third),
             self._sit_idle(fourth),
-            self._crowd_out(fourth),
+            self._run_slurm_jobs(fourth),
         )
 
     def _start(self, script: str, cgroup: str, rss_gib: float) -> int:
@@ -101,22 +110,48 @@ class Demo:
             self._report("notebook", pid, gpu, 18, 2.5)
             await asyncio.sleep(5)
 
+    async def _run_slurm_jobs(self, gpu: SimulatedGpu) -> None:
+        while True:
+            await self._crowd_out(gpu)
+            await self._keep_outputs(gpu)
+            pid = self._submit("distill.py", 7)
+            for _ in range(150):
+                self._report("distill", pid, gpu, 33, self._random.uniform(12, 19), busy=85)
+                await asyncio.sleep(1)
+            self._node.end_process(pid)
+
+    def _submit(self, script: str, rss_gib: float) -> int:
+        return self._start(script, f"/slurm/uid_{_NOBODY}/job_{next(self._slurm_jobs)}/step_0", rss_gib)
+
+    async def _fail(self, name: str, pid: int, gpu: SimulatedGpu, reserved: float, why: Explanation) -> None:
+        assert why.roles
+        failure = OomReport(
+            gpu=gpu.uuid, requested_bytes=2 * GIB, fatal=True, framework="pytorch", explanation=why
+        )
+        self._report(name, pid, gpu, reserved, why.roles.live_bytes / GIB, ooms=[failure])
+        await asyncio.sleep(1)
+        self._node.end_process(pid)
+
     async def _crowd_out(self, gpu: SimulatedGpu) -> None:
-        for job in itertools.count(4242, 2):
-            victim = self._start("finetune.py", f"/slurm/uid_{_NOBODY}/job_{job}/step_0", 9)
-            for _ in range(8):
-                self._report("finetune", victim, gpu, 26, self._random.uniform(21, 25), busy=64)
-                await asyncio.sleep(1)
-            neighbor = self._start("sweep.py", f"/slurm/uid_{_NOBODY}/job_{job + 1}/step_0", 4)
-            for size in (6, 12, 19, 25, 30, 33):
-                self._report("sweep", neighbor, gpu, size, size - 1, busy=30)
-                await asyncio.sleep(1)
-            failure = OomReport(gpu=gpu.uuid, requested_bytes=2 * GIB, fatal=True)
-            self._report("finetune", victim, gpu, 26, 25.7, ooms=[failure])
+        victim = self._submit("finetune.py", 9)
+        for _ in range(8):
+            self._report("finetune", victim, gpu, 26, self._random.uniform(21, 25), busy=64)
             await asyncio.sleep(1)
-            self._node.end_process(victim)
-            for _ in range(100):
-                self._report("sweep", neighbor, gpu, 33, self._random.uniform(24, 32), busy=85)
-                await asyncio.sleep(1)
-            self._node.end_process(neighbor)
-            await asyncio.sleep(65)
+        neighbor = self._submit("sweep.py", 4)
+        for size in (6, 12, 19, 25, 30, 33):
+            self._report("sweep", neighbor, gpu, size, size - 1, busy=30)
+            await asyncio.sleep(1)
+        where = SourceLine("finetune.py", 88, "step")
+        batch = TensorHolder("images", "tensor", _bytes(0.7), shape=(312, 3, 448, 448), where=where)
+        await self._fail("finetune", victim, gpu, 26, _explanation(where, 17, 0.7, batch))
+        await asyncio.sleep(5)
+        self._node.end_process(neighbor)
+
+    async def _keep_outputs(self, gpu: SimulatedGpu) -> None:
+        pid, steps = self._submit("segment.py", 6), 25
+        for step in range(steps + 1):
+            self._report("segment", pid, gpu, 9.5 + 2 * step, 9 + 2 * step, busy=71)
+            await asyncio.sleep(0.6)
+        where = SourceLine("segment.py", 42, "validate")
+        history = TensorHolder("history", "list", 2 * steps * GIB, steps, steps, where=where)
+        await self._fail("segment", pid, gpu, 59.5, _explanation(where, 1, 2 * steps, history))

@@ -133,6 +133,7 @@ def test_the_demo_is_marked_and_has_an_incident(serve, scratch):
     daemon = serve("--demo", env={"GPUMEMD_STATE_DIR": ""})
     [incident] = wait_for(lambda: daemon.get("/v1/incidents"), 60)
     assert (incident["kind"], incident["cause"]) == ("oom", "neighbor")
+    assert daemon.get(f"/v1/incidents/{incident['id']}")["explanation"]["private"]["holders"]
     assert daemon.scrape().value("simulated") == 1
     assert daemon.get("/v1/snapshot")["simulated"]
     for route in ("gpus", "processes", "clients", "history", "exited", "incidents"):

@@ -27,7 +27,7 @@ from benchmarks.views import CHROMIUM_FLAGS
 from gpumemd.cli.views.remote import as_data
 from gpumemd.model import JobGpu, Owner
 from gpumemd.units import GIB, MIB
-from harness import TOKEN, pool
+from harness import TOKEN, pool, wait_for
 
 pytestmark = [pytest.mark.chromium, pytest.mark.xdist_group("chromium")]
 
@@ -481,3 +481,24 @@ def test_the_filter_finds_a_job_that_is_older_than_those_listed(daemon, page):
     expect(page.locator("#jobs .note")).to_contain_text("latest 200")
     page.locator("#job-filter").fill("4242")
     expect(page.locator("#jobs a")).to_have_text(["old.py"])
+
+
+@pytest.mark.parametrize("token", [TOKEN, "wrong"])
+def test_explains_an_incident_and_names_its_holders_only_for_the_token(gpu, daemon, browser, token):
+    holder = {"name": MARKUP, "kind": "list", "size_bytes": 3 * GIB, "items": 7}
+    roles = {"parameters_bytes": GIB, "other_tensors_bytes": 3 * GIB}
+    explanation = {"phase": "backward", "roles": roles, "private": {"holders": [holder]}}
+    daemon.put("trainer", ooms=[{"gpu": gpu.uuid, "explanation": explanation}])
+    [incident] = wait_for(lambda: daemon.get("/v1/incidents"))
+    with browser.new_page(http_credentials={"username": "", "password": token}) as page:
+        page.goto(f"{daemon.url}/#incident/{incident['id']}")
+        card = page.locator(".explanation")
+        expect(card).to_contain_text("trainer ran out of memory on GPU 0 in the backward pass.")
+        expect(card.locator(".facts div")).to_have_text(["parameters1.0 GiB", "other tensors3.0 GiB"])
+        assert card.locator(".rows").count() == 0
+        with page.expect_response("**private=true") as answer:
+            card.get_by_role("button").click()
+        if token == TOKEN:
+            expect(card.locator(".rows dd")).to_have_text([f"{MARKUP}, a list of 7 items"])
+        else:
+            assert (answer.value.status, card.locator(".rows").count()) == (401, 0)

@@ -1,7 +1,8 @@
 // One incident: its verdict, the minute before it, and who held what.
 
 import { Unavailable, get } from "./api.js";
-import { el } from "./dom.js";
+import { el, onPress } from "./dom.js";
+import { explanationCard } from "./explanation.js";
 import { UNKNOWN, bytes, capitalized, dayAndClock, dotted, ownerAndUser, poolName } from "./format.js";
 import { endOf, merged } from "./history.js";
 import { adviceOf, incidentChips, lookOf, wordingOf } from "./incident-labels.js";
@@ -10,6 +11,7 @@ import { Timeline } from "./timeline.js";
 import { ROLES } from "./wording.js";
 
 const LOOKBACK_SECONDS = 60;
+const SECONDS_TO_TYPE_A_TOKEN = 300;
 
 const section = (title, content) => el("section", {}, el("header", {}, el("h2", {}, title)), content);
 
@@ -131,25 +133,40 @@ function holders(incident) {
 
 export class IncidentView {
   #shown = null;
+  #hasToken = false;
+  #refusal = null;
 
   constructor(element) {
     this.element = element;
+    onPress(element, ".unlock", () => this.#askForToken(this.#shown.id));
+  }
+
+  /** The daemon's refusal makes the browser ask for it. */
+  async #askForToken(id) {
+    try {
+      await get(`incidents/${id}`, { private: true }, SECONDS_TO_TYPE_A_TOKEN);
+      this.#hasToken = true;
+    } catch (error) {
+      if (error.status !== 401) this.#refusal = error.message;
+    }
   }
 
   /** Drawn again only when it changes, as its count and its outcome can. */
   async update(id) {
     if (this.#shown?.id !== id) this.#draw(null, []);
     try {
-      const incident = await get(`incidents/${id}`);
-      const content = JSON.stringify(incident);
+      const incident = await get(`incidents/${id}`, { rows: true, private: this.#hasToken });
+      const content = JSON.stringify([incident, this.#refusal]);
       if (content === this.#shown?.content) return;
       const parts = [
         summary(incident),
+        incident.passage && section("In the job's memory", explanationCard(incident, this.#refusal)),
         timelines(incident),
         incident.holders?.length > 0 && holders(incident),
       ];
       this.#draw({ id, content }, parts);
     } catch (error) {
+      if (error.status === 401) this.#hasToken = false;
       if (error instanceof Unavailable && !this.#shown)
         this.#draw(null, el("p", { class: "card empty" }, `Cannot show it: ${error.message}.`));
       if (error.status !== 404) throw error;
