@@ -1,4 +1,4 @@
-"""How long each JSON route, `top` and the page take."""
+"""How long each JSON route, each terminal view and the page take."""
 
 import shutil
 import statistics
@@ -6,7 +6,7 @@ import sys
 
 from benchmarks.exporters import Exporter, median_seconds
 
-ROUTES = ["snapshot", "gpus", "processes", "host", "clients", "history", "exited", "incidents"]
+ROUTES = ["snapshot", "gpus", "processes", "host", "clients", "history", "exited", "jobs", "incidents"]
 CHROMIUM_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -23,8 +23,12 @@ def measure(daemon: Exporter) -> None:
     for route in ROUTES:
         bodies, times = zip(*(daemon.fetch(f"/v1/{route}") for _ in range(5)), strict=True)
         print(f"  /v1/{route:12}{statistics.median(times) * 1e3:8.1f} ms{len(bodies[0]) / 1e3:9.1f} kB")
-    top = [sys.executable, "-m", "gpumemd", "top", "--once", "--url", url]
-    print(f"  {'top --once':16}{median_seconds(top, 5) * 1e3:8.1f} ms")
+    commands = [["top", "--once"], ["top", "--json"], ["incidents"], ["jobs"]]
+    if jobs := daemon.json("/v1/jobs"):
+        commands.append(["jobs", max(jobs, key=lambda job: job["process_count"])["id"]])
+    for command in commands:
+        seconds = median_seconds([sys.executable, "-m", "gpumemd", *command, "--url", url], 5)
+        print(f"  {' '.join(command)[:15]:16}{seconds * 1e3:8.1f} ms")
     if chromium := shutil.which("chromium"):
         milliseconds = _page_milliseconds(chromium, url, len(daemon.json("/v1/gpus")))
         print(f"  {'the page':16}{milliseconds:8.1f} ms, until every timeline is drawn")

@@ -89,7 +89,7 @@ function figures(job, now) {
       job.gpus.length > 1 && `on ${job.gpus.length} GPUs at once`,
     ),
     figure("Host peak", bytes(job.peak_host_bytes), limit, HOST_MEASURES[job.host_measure]),
-    figure("Busy", percent(job.mean_utilization_ratio), "on average"),
+    figure("Busy", percent(job.mean_utilization_ratio), job.mean_utilization_ratio >= 0 && "on average"),
     figure(
       "Time",
       duration(secondsOf(job, now)),

@@ -53,15 +53,18 @@ function stacked(layers, columns, totals, ceiling) {
 
 function areas(stack, totals, ceiling) {
   const gaps = totals.map((size) => (size === null ? ceiling : 0));
-  return svg(
-    "svg",
-    { viewBox: `0 0 ${totals.length} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": "true" },
-    svg("path", { class: "area gap", d: outline(gaps, ceiling) }),
-    stack
-      .map(({ look, tops }) => svg("path", { class: `area ${look}`, d: outline(tops, ceiling) }))
-      .reverse(),
-    svg("path", { class: "edge", d: outline(totals, ceiling) }),
+  const frame = {
+    viewBox: `0 0 ${totals.length} ${HEIGHT}`,
+    preserveAspectRatio: "none",
+    "aria-hidden": "true",
+  };
+  const layers = stack.map(({ look, tops }) =>
+    svg("path", { class: `area ${look}`, d: outline(tops, ceiling) }),
   );
+  return [
+    svg("svg", { ...frame, class: "gap" }, svg("path", { class: "area", d: outline(gaps, ceiling) })),
+    svg("svg", frame, layers.reverse(), svg("path", { class: "edge", d: outline(totals, ceiling) })),
+  ];
 }
 
 export class Timeline {
