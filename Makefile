@@ -17,7 +17,7 @@ test: .venv/.has-test $(CUDA_EXTRA)
 
 # conda-forge builds for an old C library, so its Pythons lack some of the functions in `os`.
 test-pythons: $(OLDEST_PYTHON)/.has-gpumemd  ## The daemon and `run` on conda-forge's Python 3.10. Needs micromamba
-	$(OLDEST_PYTHON)/bin/pytest --numprocesses 2 --exitfirst tests/nvml tests/test_counters.py tests/daemon/test_memory.py tests/pools/test_run.py $(ARGS)
+	$(OLDEST_PYTHON)/bin/pytest --numprocesses 2 --exitfirst tests/nvml tests/test_counters.py tests/daemon/test_memory.py tests/run/test_run.py $(ARGS)
 
 test-deploy: .venv/.has-test .venv/.has-deploy  ## Needs the tools that .ci/install-deploy-tools installs
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest tests/deploy $(ARGS)

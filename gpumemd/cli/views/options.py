@@ -48,9 +48,7 @@ def _connection_options(command: Command, help: str, **url_settings: Any) -> Com
     url = option(
         "--url", help, type=Parsed("url", _parse_url), default=default, multiple=True, **url_settings
     )
-    token = option(
-        "--token-file", "File with the token, if the daemon demands it.", type=TOKEN_FILE
-    )
+    token = option("--token-file", "File with the token, if the daemon demands it.", type=TOKEN_FILE)
     return url(token(command))
 
 
