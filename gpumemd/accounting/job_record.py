@@ -97,7 +97,8 @@ def _gpu_sentence(gpus: Sequence[JobGpu], tally: JobTally) -> str | None:
             need += f" ({format_bytes(largest.peak_live_bytes)} live and {overhead} of overhead{cached})"
         clauses.append(need)
     if unused := [gpu for gpu in gpus if gpu.used is False]:
-        clauses.append(f"never used {_names(unused)}")
+        only_held = any(gpu in held for gpu in unused)
+        clauses.append(f"never used {_names(unused)}{' to run a kernel' * only_held}")
     return f"It {', and '.join(clauses)}." if clauses else None
 
 
