@@ -196,6 +196,8 @@ def test_an_incident_has_its_own_link_timeline_and_table(node, gpu, daemon, page
     expect(view.locator("figcaption bdi")).to_have_text(["finetune.py", "sweep.py", "live", "cached"])
     expect(cells(page, "culprit")).to_contain_text(["sweep.py", "Slurm job 4243", "59.0 GiB", UNKNOWN])
     expect(cells(page, "failed")).to_contain_text(["finetune", "20.0 GiB", "18.0 GiB", "1.0 GiB"])
+    view.get_by_role("button", name="Live").click()
+    expect(view.locator(".row").first).to_contain_text("finetune")
 
     page.get_by_role("link", name="Incidents", exact=True).click()
     expect(page.locator("a.incident").first).to_be_in_viewport()

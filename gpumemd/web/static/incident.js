@@ -3,12 +3,12 @@
 import { Unavailable, get } from "./api.js";
 import { el, onPress } from "./dom.js";
 import { explanationCard } from "./explanation.js";
-import { UNKNOWN, bytes, capitalized, dayAndClock, dotted, ownerAndUser, poolName } from "./format.js";
+import { UNKNOWN, bytes, capitalized, dayAndClock, poolName } from "./format.js";
 import { endOf, merged } from "./history.js";
-import { adviceOf, incidentChips, lookOf, wordingOf } from "./incident-labels.js";
+import { HolderTable } from "./holders.js";
+import { adviceOf, incidentChips, wordingOf } from "./incident-labels.js";
 import { stackOf } from "./stack.js";
 import { Timeline } from "./timeline.js";
-import { ROLES } from "./wording.js";
 
 const LOOKBACK_SECONDS = 60;
 const SECONDS_TO_TYPE_A_TOKEN = 300;
@@ -85,53 +85,8 @@ function timelines(incident) {
   ];
 }
 
-function roleChip(incident, { role }) {
-  if (role === "victim") return el("span", { class: `chip ${lookOf(incident)}` }, wordingOf(incident).victim);
-  return role && el("span", { class: role === "culprit" ? "chip warn" : "chip" }, ROLES[role]);
-}
-
-function holderRow(incident, holder) {
-  const { pool_used_bytes: live, pool_reserved_bytes: reserved } = holder;
-  const sizes = [
-    holder.memory_bytes,
-    holder.growth_bytes,
-    live,
-    reserved === undefined ? undefined : reserved - live,
-  ];
-  return el(
-    "tr",
-    { class: "process" },
-    el(
-      "td",
-      { class: "text", "data-more": dotted(holder.pid, ownerAndUser(holder.owner)) },
-      el("bdi", {}, holder.name ?? (holder.pid ? UNKNOWN : "unattributed")),
-      holder.rank !== undefined && el("small", { class: "muted" }, ` rank ${holder.rank}`),
-      " ",
-      roleChip(incident, holder),
-    ),
-    el("td", {}, holder.pid ?? UNKNOWN),
-    el("td", { class: "text" }, ownerAndUser(holder.owner) ?? UNKNOWN),
-    sizes.map((size) => el("td", {}, bytes(size))),
-  );
-}
-
-function holders(incident) {
-  const heading = (title) =>
-    el("th", { scope: "col", class: ["Process", "Owner"].includes(title) && "text" }, title);
-  const table = el(
-    "table",
-    {},
-    el(
-      "thead",
-      {},
-      el("tr", {}, ["Process", "PID", "Owner", "Memory", "Grew by", "Live", "Cached"].map(heading)),
-    ),
-    incident.holders.map((holder) => el("tbody", {}, holderRow(incident, holder))),
-  );
-  return section("On the GPU at that moment", el("div", { class: "card flush scroller" }, table));
-}
-
 export class IncidentView {
+  #holders = new HolderTable();
   #shown = null;
   #hasToken = false;
   #refusal = null;
@@ -162,7 +117,7 @@ export class IncidentView {
         summary(incident),
         incident.passage && section("In the job's memory", explanationCard(incident, this.#refusal)),
         timelines(incident),
-        incident.holders?.length > 0 && holders(incident),
+        incident.holders?.length > 0 && section("On the GPU at that moment", this.#holders.of(incident)),
       ];
       this.#draw({ id, content }, parts);
     } catch (error) {
