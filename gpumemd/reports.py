@@ -64,7 +64,7 @@ Uuid = Annotated[
     StringConstraints(strip_whitespace=True, pattern=UUID_PATTERN),
     Field(description="A GPU's or MIG instance's UUID, as in `nvidia-smi -L`.", examples=["GPU-1b2f…"]),
 ]
-Moment = Annotated[
+MonotonicTime = Annotated[
     float, Field(ge=0, allow_inf_nan=False, description="Seconds on the node's CLOCK_MONOTONIC.")
 ]
 CounterKind = Literal["gpu", "cpu", "pinned", "managed", "pinned_pool"]
@@ -106,7 +106,7 @@ class OomReport(Strict):
     requested_bytes: Size | None = None
     limit_bytes: Size | None = None
     count: Annotated[int, Field(ge=1, le=10**9)] = 1
-    at: Moment | None = None
+    at: MonotonicTime | None = None
     fatal: bool | None = Field(default=None, description="Whether the process ends of it.")
     counted: bool = Field(default=False, description="It was reported before, and is sent again as fatal.")
     framework: Name | None = Field(default=None, description="Whose allocation failed, such as `pytorch`.")
@@ -126,7 +126,7 @@ class Report(Strict):
     pools: Annotated[list[PoolReport], Field(max_length=MOST_POOLS)] = []
     counters: dict[CounterKind, Size] = {}
     ooms: Annotated[list[OomReport], Field(max_length=MOST_OOMS)] = []
-    at: Moment | None = None
+    at: MonotonicTime | None = None
     problems: Annotated[list[Name], Field(max_length=MOST_PROBLEMS)] = Field(
         default=[], description="Why some of its pools are missing."
     )

@@ -148,16 +148,16 @@ class Registry:
         for pool in client.pools.values():
             report = pool.report
             if (uuid := report.gpu) and not report.within:
-                peak, graph = max(report.used_peak_bytes or 0, report.used_bytes), report.graph_bytes or 0
                 own = PoolSum(
-                    report.reserved_bytes,
-                    report.used_bytes,
-                    graph,
-                    peak,
-                    report.limit_bytes,
-                    at,
-                    at,
-                    is_dated,
+                    reserved=report.reserved_bytes,
+                    used=report.used_bytes,
+                    graph=report.graph_bytes or 0,
+                    peak_used=max(report.used_peak_bytes or 0, report.used_bytes),
+                    peak_reserved=max(report.reserved_peak_bytes or 0, report.reserved_bytes),
+                    limit=report.limit_bytes,
+                    since=at,
+                    at=at,
+                    is_dated=is_dated,
                 )
                 client.sums[uuid] = own.plus(client.sums.get(uuid))
         for uuid, pools in client.sums.items():

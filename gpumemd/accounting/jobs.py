@@ -27,7 +27,9 @@ def _need(holding: TrackedHolding) -> int | None:
     tally = holding.tally
     if tally.peak_live_bytes is None or tally.overhead_bytes is None or tally.peak_bytes is None:
         return tally.peak_bytes
-    return min(tally.peak_live_bytes + tally.overhead_bytes, tally.peak_bytes)
+    # A brief allocation outside the pools shows only as a peak that theirs does not explain.
+    overhead = max(tally.overhead_bytes, tally.peak_bytes - tally.peak_reserved_bytes)
+    return min(tally.peak_live_bytes + overhead, tally.peak_bytes)
 
 
 class TrackedJob:

@@ -17,13 +17,14 @@ from gpumemd.sampling.readings import GpuReading, Level, MigReading, highest, to
 class PoolSum(NamedTuple):
     """A process's top-level pools on one GPU, read at `at`. They have reserved this much `since` then.
 
-    `peak_used` counts the allocators' marks. `is_dated` is false if `at` is only when the report arrived.
+    The peaks count the allocators' marks. `is_dated` is false if `at` is only when the report arrived.
     """
 
     reserved: int
     used: int
     graph: int
     peak_used: int
+    peak_reserved: int
     limit: int | None
     since: float
     at: float
@@ -37,6 +38,7 @@ class PoolSum(NamedTuple):
             self.used + other.used,
             self.graph + other.graph,
             self.peak_used + other.peak_used,
+            self.peak_reserved + other.peak_reserved,
             total([self.limit, other.limit]),
             max(self.since, other.since),
             max(self.at, other.at),

@@ -86,6 +86,7 @@ def _default_state_dir() -> Path:
     type=duration("1s", "30d"),
     default="15m",
 )
+@option("--node-name", "What the views call this node. Default: its host name.", type=TEXT)
 @option("--pod-name", "As a sidecar: the pod to which every process belongs.", type=TEXT)
 @option("--pod-namespace", "As a sidecar: that pod's namespace.", type=TEXT)
 @option("--demo", "Play a simulated node. No GPU is needed.", is_flag=True)
@@ -130,6 +131,7 @@ async def _serve(flags: dict[str, Any]) -> None:
 
     simulator = str(flags["simulator"] or "")
     settings = Settings(
+        node_name=flags["node_name"] or sockets.gethostname(),
         state_dir=flags["state_dir"] or _default_state_dir(),
         interval=flags["interval"],
         watch_interval=flags["watch_interval"],

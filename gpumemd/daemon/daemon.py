@@ -67,7 +67,7 @@ class Daemon:
         self._mapping = (
             JobMapping(settings.job_mapping_dir, self._feeder) if settings.job_mapping_dir else None
         )
-        self._host = _read_host()
+        self._host = _read_host(settings.node_name)
         self._take_snapshot()
 
     @contextlib.asynccontextmanager
@@ -161,7 +161,7 @@ class Daemon:
         if self._mapping:
             self._mapping.refresh()
         with contextlib.suppress(OSError):  # Out of descriptors, which the refresh before has told.
-            self._host = _read_host()
+            self._host = _read_host(self._host.name)
         self._take_snapshot()
 
     def _take_snapshot(self) -> None:
@@ -178,9 +178,9 @@ def _log(event: events.Event) -> None:
         log.log(logging.WARNING if event.is_warning else logging.INFO, "%s", event.text)
 
 
-def _read_host() -> Host:
+def _read_host(name: str | None) -> Host:
     memory = psutil.virtual_memory()
-    return Host(memory.total, memory.available, socket.gethostname())
+    return Host(memory.total, memory.available, name)
 
 
 def _unlink(path: str) -> None:

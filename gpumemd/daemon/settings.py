@@ -6,6 +6,7 @@ from pathlib import Path
 class Settings:
     """What `gpumemd serve` tells the daemon. Durations are seconds."""
 
+    node_name: str
     state_dir: Path
     interval: float
     watch_interval: float

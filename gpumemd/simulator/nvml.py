@@ -15,7 +15,7 @@ import pynvml
 
 from gpumemd.simulator import SCENE_FILE, SETTINGS_LOG
 
-Scene = dict[str, Any]
+SceneJson = dict[str, Any]
 
 _UNKNOWN_SIZE = pynvml.NVML_VALUE_NOT_AVAILABLE_ulonglong.value
 _GPM_SCALES = {
@@ -25,35 +25,35 @@ _GPM_SCALES = {
 }
 
 
-def _processes(gpu: Scene) -> list[tuple[int, Scene]]:
+def _processes(gpu: SceneJson) -> list[tuple[int, SceneJson]]:
     return [(int(pid), process) for part in (gpu, *gpu["mig"]) for pid, process in part["processes"].items()]
 
 
-def _load_percent(gpu: Scene) -> int:
+def _load_percent(gpu: SceneJson) -> int:
     return min(sum(process["busy"] for _, process in _processes(gpu)), 100)
 
 
-def _busy(gpu: Scene) -> int:
+def _busy(gpu: SceneJson) -> int:
     if gpu["mig"]:
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
     return _load_percent(gpu)
 
 
-def _watts(gpu: Scene) -> int:
+def _watts(gpu: SceneJson) -> int:
     return 70 + 6 * _load_percent(gpu)
 
 
-def _memory(gpu: Scene, reserved: int) -> dict[str, int]:
+def _memory(gpu: SceneJson, reserved: int) -> dict[str, int]:
     used = gpu["reserved"] + gpu["unattributed"] + sum(each["size"] or 0 for _, each in _processes(gpu))
     fields = {"total": gpu["capacity"], "free": max(gpu["capacity"] - used, 0), "used": used - reserved}
     return {**fields, "reserved": reserved, **gpu["misreported"]}
 
 
-def _memory_v1(gpu: Scene, buffer: Any) -> None:
+def _memory_v1(gpu: SceneJson, buffer: Any) -> None:
     buffer.raw = bytes(pynvml.c_nvmlMemory_t(**_memory(gpu, reserved=0)))
 
 
-def _memory_v2(gpu: Scene, buffer: Any) -> None:
+def _memory_v2(gpu: SceneJson, buffer: Any) -> None:
     if pynvml.c_nvmlMemory_v2_t.from_buffer(buffer).version != pynvml.nvmlMemory_v2:
         raise pynvml.NVMLError(pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH)
     buffer.raw = bytes(pynvml.c_nvmlMemory_v2_t(pynvml.nvmlMemory_v2, **_memory(gpu, gpu["reserved"])))
@@ -66,7 +66,7 @@ def _fill(buffer: Any, count: Any, entries: list[bytes]) -> None:
     buffer.raw = b"".join(entries)
 
 
-def _list_processes(kind: str, gpu: Scene, count: Any, buffer: Any) -> None:
+def _list_processes(kind: str, gpu: SceneJson, count: Any, buffer: Any) -> None:
     sizes = {pid: process["size"] for pid, process in _processes(gpu) if kind in process["lists"]}
     protected_bytes = bytes(ctypes.c_ulonglong()) if gpu["wide"] else b""
     entries = [
@@ -76,7 +76,7 @@ def _list_processes(kind: str, gpu: Scene, count: Any, buffer: Any) -> None:
     _fill(buffer, count, [bytes(entry) + protected_bytes for entry in entries])
 
 
-def _process_utilization(gpu: Scene, buffer: Any, count: Any, since: Any) -> None:
+def _process_utilization(gpu: SceneJson, buffer: Any, count: Any, since: Any) -> None:
     if not _busy(gpu):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
     sample = partial(pynvml.c_nvmlProcessUtilizationSample_t, timeStamp=since.value)
@@ -84,30 +84,30 @@ def _process_utilization(gpu: Scene, buffer: Any, count: Any, since: Any) -> Non
     _fill(buffer, count, [bytes(sample(pid=pid, smUtil=percent)) for pid, percent in busy.items()])
 
 
-def _numa_node(gpu: Scene) -> int:
+def _numa_node(gpu: SceneJson) -> int:
     if gpu["numa_node"] is None:
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
     return int(gpu["numa_node"])
 
 
-def _celsius(gpu: Scene, sensor: int) -> int:
+def _celsius(gpu: SceneJson, sensor: int) -> int:
     return 28 + _watts(gpu) // 15
 
 
-def _ecc_errors(gpu: Scene, kind: int, counter: int) -> int:
+def _ecc_errors(gpu: SceneJson, kind: int, counter: int) -> int:
     is_corrected = kind == pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED
     return int(gpu["corrected_ecc_errors" if is_corrected else "uncorrected_ecc_errors"])
 
 
-def _remapped_rows(gpu: Scene) -> tuple[int, int, int, int]:
+def _remapped_rows(gpu: SceneJson) -> tuple[int, int, int, int]:
     return 0, gpu["remapped_rows"], gpu["row_remap_pending"], gpu["row_remap_failed"]
 
 
-def _accounting_stats(gpu: Scene, pid: int) -> SimpleNamespace:
+def _accounting_stats(gpu: SceneJson, pid: int) -> SimpleNamespace:
     return SimpleNamespace(maxMemoryUsage=gpu["processes"].get(str(pid), {}).get("peak"))
 
 
-def _mig_handle(gpu: Scene, slot: int) -> str:
+def _mig_handle(gpu: SceneJson, slot: int) -> str:
     if slot >= len(gpu["mig"]):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
     return str(gpu["mig"][slot]["uuid"])
@@ -157,12 +157,12 @@ class SimulatedNvml:
     def __init__(self, directory: str) -> None:
         self._directory = Path(directory)
         self._text = b""
-        self._scene: Scene = {}
-        self._gpus: dict[str, Scene] = {}
+        self._scene: SceneJson = {}
+        self._gpus: dict[str, SceneJson] = {}
         self._started_with: list[str] = []
         self._last_sampled_busy = 0
 
-    def _load(self) -> Scene:
+    def _load(self) -> SceneJson:
         text = (self._directory / SCENE_FILE).read_bytes()
         if text != self._text:
             self._text, self._scene = text, json.loads(text)
@@ -181,7 +181,7 @@ class SimulatedNvml:
         if fault:
             raise pynvml.NVMLError(fault)
 
-    def _gpu(self, handle: str, call: str) -> Scene:
+    def _gpu(self, handle: str, call: str) -> SceneJson:
         def current_fault() -> Any:
             self._load()
             faults = (
@@ -238,10 +238,10 @@ class SimulatedNvml:
     def nvmlDeviceGetHandleByIndex(self, index: int) -> str:
         return str(self._gpu(self._started_with[index], "nvmlDeviceGetHandleByIndex")["uuid"])
 
-    def nvmlEventSetCreate(self) -> Scene:
+    def nvmlEventSetCreate(self) -> SceneJson:
         return {}
 
-    def nvmlEventSetWait_v2(self, events: Scene, milliseconds: int) -> SimpleNamespace:
+    def nvmlEventSetWait_v2(self, events: SceneJson, milliseconds: int) -> SimpleNamespace:
         self._load()
         xids = self._gpus.get(events["of"], {"xids": []})["xids"]
         if events["seen"] >= len(xids):

@@ -30,7 +30,7 @@ class Pod:
     """`host` is the directory that stands for the node's root."""
 
     def __init__(self, manifest, host, cleanup, secret=None):
-        self._metadata = {"namespace": "research"} | manifest["metadata"]
+        self._metadata = {"namespace": "research", "spec.nodeName": "node7"} | manifest["metadata"]
         self._spec, self._host, self._cleanup, self._secret = manifest["spec"], host, cleanup, secret
         self._specs = {
             each["name"]: each for each in (*self._spec["initContainers"], *self._spec["containers"])

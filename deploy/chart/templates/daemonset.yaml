@@ -95,6 +95,7 @@ spec:
             - {{ quote . }}
             {{- end }}
           env:
+            - {name: GPUMEMD_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             {{- range .Values.extraEnv }}
             {{- $_ := unset $env .name }}
             - {{ toJson . }}

@@ -32,7 +32,7 @@ _SHARE_OF_READINGS = 0.1  # Of the whole time, for each of the three rounds.
 _EVENTS = 1  # Live blocks keep their frames without a trace. A longer one shows that the job took over.
 
 _one_at_a_time = new_lock()
-Pool = tuple[Framework, int]
+FrameworkOnGpu = tuple[Framework, int]
 
 
 @dataclass
@@ -95,8 +95,10 @@ def _recording(allocator: TorchAllocator | None) -> Iterator[None]:
             TorchAllocator.recordings -= 1
 
 
-def _read_round(allocator: TorchAllocator | None, seconds: float, wait: Wait) -> defaultdict[Pool, _Round]:
-    pools: defaultdict[Pool, _Round] = defaultdict(_Round)
+def _read_round(
+    allocator: TorchAllocator | None, seconds: float, wait: Wait
+) -> defaultdict[FrameworkOnGpu, _Round]:
+    pools: defaultdict[FrameworkOnGpu, _Round] = defaultdict(_Round)
     end = time.monotonic() + seconds
     for _ in range(_READINGS):
         before = time.monotonic()
@@ -114,7 +116,7 @@ def _read_round(allocator: TorchAllocator | None, seconds: float, wait: Wait) ->
     return pools
 
 
-def _read_lines(allocator: TorchAllocator | None, pools: defaultdict[Pool, _Round]) -> None:
+def _read_lines(allocator: TorchAllocator | None, pools: defaultdict[FrameworkOnGpu, _Round]) -> None:
     if allocator:
         segments = [] if allocator.obstacle() else allocator.segments()
         for device in allocator.devices():

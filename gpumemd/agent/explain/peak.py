@@ -12,7 +12,7 @@ from typing import Any
 
 from gpumemd.agent.explain.pause import job_paused
 from gpumemd.agent.explain.tally import by_line
-from gpumemd.agent.explain.torch_allocator import Block, Snapshot, TorchAllocator, line_of, live_blocks
+from gpumemd.agent.explain.torch_allocator import Block, TorchAllocator, TorchSnapshot, line_of, live_blocks
 from gpumemd.agent.isolation import new_lock
 from gpumemd.explanation import MOST_LINES, JobInternals, LinesObstacle, LineUsage, PeakByLine
 
@@ -103,7 +103,7 @@ class PeakRecorder:
             self._save(snapshot)
             del snapshot  # Before the collector is back, which would go through all of it.
 
-    def _save(self, snapshot: Snapshot) -> None:
+    def _save(self, snapshot: TorchSnapshot) -> None:
         explained = sum(peak.explained for peak in self._peaks.values())
         if self._path and explained > self._saved_bytes:
             self._saved_bytes = explained
@@ -127,7 +127,7 @@ class PeakRecorder:
         )
 
 
-def live_at_peak(snapshot: Snapshot, device: int) -> list[tuple[Block, int]]:
+def live_at_peak(snapshot: TorchSnapshot, device: int) -> list[tuple[Block, int]]:
     """Undoes the trace from the present back to its highest point. Gives the blocks and requested sizes."""
     live = {at: (block, block["requested_size"]) for at, block in live_blocks(snapshot["segments"], device)}
     events = [

@@ -11,7 +11,7 @@ from gpumemd.explanation import LinesObstacle, SourceLine
 _MOST_BLOCKS = 40_000  # A snapshot cannot be interrupted, and takes about 3 us for each.
 
 Block = dict[str, Any]  # Or an event of the trace: both have `frames`.
-Snapshot = dict[str, Any]
+TorchSnapshot = dict[str, Any]
 
 
 class TorchAllocator:
@@ -54,7 +54,7 @@ class TorchAllocator:
             return "too_many_blocks"
         return None
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> TorchSnapshot:
         return dict(self._torch.cuda.memory._snapshot())
 
     def segments(self) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gpumemd.accounting.options import EngineOptions
 from gpumemd.cli.run.command import Outcome
-from gpumemd.cli.run.report import Json, RunLog
+from gpumemd.cli.run.report import RunJson, RunLog
 from gpumemd.daemon.admission import Admission
 from gpumemd.daemon.core import Core
 from gpumemd.sampling.children.launch import Launched
@@ -41,7 +41,7 @@ class Observer:
         self._ready = threading.Event()
         self._started: Future[float] = Future()
         self._ended: Future[tuple[int, Outcome, float]] = Future()
-        self._report: Future[Json | None] = Future()
+        self._report: Future[RunJson | None] = Future()
 
     def start(self, sampler: Launched | None) -> None:
         """Returns when the GPUs are being watched, or that has taken too long."""
@@ -54,7 +54,7 @@ class Observer:
     def command_started(self) -> None:
         self._started.set_result(time.monotonic())
 
-    def finish(self, pid: int, outcome: Outcome) -> Json | None:
+    def finish(self, pid: int, outcome: Outcome) -> RunJson | None:
         self._ended.set_result((pid, outcome, time.monotonic()))
         return self._report.result()
 

@@ -22,7 +22,7 @@ from gpumemd.watching.feeder import Feeder
 from gpumemd.watching.messages import ProcessPeak
 from gpumemd.watching.tree_watch import TreeWatch
 
-Json = dict[str, Any]  # With records in it, until it is saved.
+RunJson = dict[str, Any]  # With records in it, until it is saved.
 
 MOST_INCIDENTS = 100
 _MOST_PROBLEMS = 32
@@ -103,7 +103,7 @@ class RunLog:
                 min(self._incidents.values(), key=lambda each: (bool(each.fatal), each.time)).id
             ]
 
-    def report(self, outcome: Outcome, started: float, ended: float) -> Json:
+    def report(self, outcome: Outcome, started: float, ended: float) -> RunJson:
         for client in self._engine.registry:
             for pool in client.pools.values():
                 self._keep(client, pool)
@@ -135,7 +135,7 @@ class RunLog:
             "processes": list(self._processes(peaks.processes)),
         }
 
-    def _processes(self, seen: tuple[ProcessPeak, ...]) -> Iterator[Json]:
+    def _processes(self, seen: tuple[ProcessPeak, ...]) -> Iterator[RunJson]:
         unseen = self._pools.keys() - {process.pid for process in seen}
         processes = [*seen, *(ProcessPeak(pid, self._names[pid], None, None) for pid in unseen)]
         for each in sorted(
@@ -148,7 +148,7 @@ class RunLog:
                 "pools": pools,
             }
 
-    def _timeline(self, ended: float, has_gpu: bool) -> Json:
+    def _timeline(self, ended: float, has_gpu: bool) -> RunJson:
         on_gpu, on_host = self._watch.gpu_outline, self._watch.host_outline
 
         def highs(outline: Outline) -> list[int]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from gpumemd.cli.explanation_text import failure_lines, process_lines
-from gpumemd.cli.run.report import Json
+from gpumemd.cli.run.report import RunJson
 from gpumemd.cli.text import SIMULATED, printable, size_or_dash
 from gpumemd.model import Incident
 
@@ -18,7 +18,7 @@ _MOST_HOLDERS_SHOWN = 3
 _MOST_FATAL_SHOWN = 4
 
 
-def as_text(report: Json, wants_lines: bool) -> str:
+def as_text(report: RunJson, wants_lines: bool) -> str:
     parts = (
         _totals(report),
         _processes(report),
@@ -28,7 +28,7 @@ def as_text(report: Json, wants_lines: bool) -> str:
     return "\n".join(printable(line) for part in parts for line in part)
 
 
-def _totals(report: Json) -> Iterator[str]:
+def _totals(report: RunJson) -> Iterator[str]:
     def fact(name: str, text: str) -> str:
         return f"  {name:<17} {text}"
 
@@ -69,7 +69,7 @@ def _sparkline(sizes: list[int]) -> str:
     return "".join(_LEVELS[round(size / top * (len(_LEVELS) - 1))] for size in cells)
 
 
-def _processes(report: Json) -> Iterator[str]:
+def _processes(report: RunJson) -> Iterator[str]:
     def row(pid: object, gpu: int | None, host: int | None, name: str) -> str:
         return f"  {pid:>8}  {size_or_dash(gpu):>10}  {size_or_dash(host):>10}  {name}"
 
@@ -92,13 +92,13 @@ def _processes(report: Json) -> Iterator[str]:
         yield row("", None, helpers[0]["peak_host_bytes"], f"smaller helpers, at most this each: {listed}")
 
 
-def _describe(pool: Json) -> str:
+def _describe(pool: RunJson) -> str:
     where = f"GPU {pool['gpu']}" if pool["gpu"] is not None else pool["uuid"] or "the host"
     live, reserved = size_or_dash(pool["peak_used_bytes"]), size_or_dash(pool["peak_reserved_bytes"])
     return f"pool {pool['name']} on {where}: peak {live} live, {reserved} reserved"
 
 
-def _lines(report: Json) -> Iterator[str]:
+def _lines(report: RunJson) -> Iterator[str]:
     if not report["lines"]:
         yield from (
             "",
