@@ -153,7 +153,7 @@ class Registry:
                     used=report.used_bytes,
                     graph=report.graph_bytes or 0,
                     peak_used=max(report.used_peak_bytes or 0, report.used_bytes),
-                    peak_reserved=max(report.reserved_peak_bytes or 0, report.reserved_bytes),
+                    peak_reserved=report.reserved_peak_bytes,
                     limit=report.limit_bytes,
                     since=at,
                     at=at,

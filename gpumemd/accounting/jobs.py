@@ -12,7 +12,7 @@ from gpumemd.accounting.tracked import TrackedGpu, TrackedHolding, TrackedProces
 from gpumemd.accounting.workloads import count_sample
 from gpumemd.model import Incident, JobEnding, JobProcess, Owner
 from gpumemd.sampling.host.records import HostJob, HostProcess
-from gpumemd.sampling.readings import highest, total
+from gpumemd.sampling.readings import highest, remainder, total
 
 MOST_PROCESSES = 256
 MOST_INCIDENTS = 100
@@ -27,8 +27,8 @@ def _need(holding: TrackedHolding) -> int | None:
     tally = holding.tally
     if tally.peak_live_bytes is None or tally.overhead_bytes is None or tally.peak_bytes is None:
         return tally.peak_bytes
-    # A brief allocation outside the pools shows only as a peak that theirs does not explain.
-    overhead = max(tally.overhead_bytes, tally.peak_bytes - tally.peak_reserved_bytes)
+    # A brief allocation outside the pools shows only as a peak that their own mark does not explain.
+    overhead = max(tally.overhead_bytes, remainder(tally.peak_bytes, tally.peak_reserved_bytes) or 0)
     return min(tally.peak_live_bytes + overhead, tally.peak_bytes)
 
 

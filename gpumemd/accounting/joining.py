@@ -59,7 +59,8 @@ def join(node: Node, registry: Registry, holding: TrackedHolding, now: float) ->
     holding.growth.add(now, pools.used, bool(holding.utilization or has_transients))
     tally = holding.tally
     tally.peak_live_bytes = highest(tally.peak_live_bytes, pools.peak_used)
-    tally.peak_reserved_bytes = max(tally.peak_reserved_bytes, pools.peak_reserved, pools.peak_used)
+    if pools.peak_reserved is not None:
+        tally.peak_reserved_bytes = highest(tally.peak_reserved_bytes, pools.peak_reserved, pools.reserved)
     if (size_then := size_when_read(holding, pools, now)) is not None:
         holding.matched = size_then, pools.reserved
         tally.overhead_bytes = remainder(size_then, pools.reserved) or tally.overhead_bytes

@@ -18,7 +18,7 @@ class PlaceTally:
     capacity_bytes: int | None = None
     peak_bytes: int | None = None
     peak_live_bytes: int | None = None
-    peak_reserved_bytes: int = 0
+    peak_reserved_bytes: int | None = None
     overhead_bytes: int | None = None
     needed_bytes: int | None = None
     settled_need_bytes: int | None = None

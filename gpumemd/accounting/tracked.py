@@ -24,7 +24,7 @@ class PoolSum(NamedTuple):
     used: int
     graph: int
     peak_used: int
-    peak_reserved: int
+    peak_reserved: int | None
     limit: int | None
     since: float
     at: float
@@ -38,7 +38,7 @@ class PoolSum(NamedTuple):
             self.used + other.used,
             self.graph + other.graph,
             self.peak_used + other.peak_used,
-            self.peak_reserved + other.peak_reserved,
+            total([self.peak_reserved, other.peak_reserved]),
             total([self.limit, other.limit]),
             max(self.since, other.since),
             max(self.at, other.at),

@@ -23,7 +23,7 @@ def stream(api: Any, line: socket.socket) -> None:
                 pause = sampler.work()
                 if (
                     not sampler.is_spent
-                    and wait_for_news(line, pause)
+                    and wait_for_news([line], pause)
                     and isinstance(channel.receive(), SampleNow)
                 ):
                     sampler.sample_now()

@@ -43,10 +43,24 @@ class Answerer:
         self._error: str | None = None
 
     def serve(self, listener: socket.socket) -> None:
+        # A signal handler can ask while the call that it interrupted has connected and not yet spoken.
+        callers: list[socket.socket] = []
         with self._cleanup:
             while True:
-                if wait_for_news(listener, self._work()) and not self._take_request(listener):
-                    return
+                for ready in wait_for_news([*callers, listener], self._work()):
+                    if ready is not listener:
+                        callers.remove(ready)
+                        if not self._take_request(ready):
+                            return
+                        continue
+                    try:
+                        caller, _ = listener.accept()
+                    except OSError:  # It was shut down, as the parent has gone.
+                        return
+                    if peer_of(caller).pid == self._parent:
+                        callers.append(caller)
+                    else:
+                        caller.close()
 
     def _work(self) -> float:
         if not self._watch:
@@ -54,20 +68,15 @@ class Answerer:
         until_host = self._watch.measure_host()
         return self._sampler.work() if self._sampler else until_host
 
-    def _take_request(self, listener: socket.socket) -> bool:
+    def _take_request(self, caller: socket.socket) -> bool:
         """Whether to go on."""
-        try:
-            connection, _ = listener.accept()
-        except OSError:  # It was shut down, as the parent has gone.
-            return False
         # A caller that was interrupted has hung up, and wants no answer.
-        with connection, contextlib.suppress(EOFError, ConnectionError, TimeoutError):
-            if peer_of(connection).pid == self._parent:
-                connection.settimeout(_REQUEST_SECONDS)
-                request: Request = Channel(connection).receive()
-                if isinstance(request, Leave):
-                    return False
-                Channel(connection).send(self._answer(request))
+        with caller, contextlib.suppress(EOFError, ConnectionError, TimeoutError):
+            caller.settimeout(_REQUEST_SECONDS)
+            request: Request = Channel(caller).receive()
+            if isinstance(request, Leave):
+                return False
+            Channel(caller).send(self._answer(request))
         return True
 
     def _answer(self, request: Watch | AskPeaks | AskUsage) -> Peaks | ProcessUsage:

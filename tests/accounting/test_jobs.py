@@ -146,14 +146,14 @@ def test_a_restart_keeps_the_peaks_and_idle_clocks_and_records_what_ended_meanwh
     assert [(each.name, each.peak_gpu_bytes) for each in node.exits] == [("ends", gib(4)), ("stays", gib(70))]
 
 
-@pytest.mark.parametrize(("reserved_mark", "needed"), [(29, 22), (44, 7)])
+@pytest.mark.parametrize(("reserved_mark", "needed"), [(gib(29), 22), (gib(44), 7), (None, 7)])
 def test_a_spike_is_needed_unless_it_was_the_cache(reserved_mark, needed):
     node = BenchNode()
     process = node.start("train.py")
     for size in (30, 45, 30):
         node.hold(process, gib(size))
-        node.run(0.1)
-    cached = pool("pytorch", "GPU-0", gib(29), gib(6), reserved_peak_bytes=gib(reserved_mark))
+        node.run(1)
+    cached = pool("pytorch", "GPU-0", gib(29), gib(6), reserved_peak_bytes=reserved_mark)
     node.report(process, pools=[cached])
     node.run(3)
     assert only_job(node).gpus[0].needed_bytes == gib(needed)

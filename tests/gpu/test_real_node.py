@@ -85,6 +85,17 @@ def test_spikes_of_25_ms_reach_every_peak(serve, job):
     assert seen >= 99
 
 
+def test_the_first_spike_on_an_empty_gpu_is_seen(serve, job):
+    daemon = serve("--interval", "1s")
+    for size in (GIB, 2 * GIB):
+        time.sleep(7)  # The watcher rests.
+        worker = job(CONTEXT + f"cuda.spike({size}, 0.025)")
+        daemon.next_sample()
+        [holding] = daemon.get(f"/v1/processes/{worker.pid}")["gpus"]
+        assert holding["peak_bytes"] >= holding["memory_bytes"] + size
+        worker.finish()
+
+
 def test_monitor_sees_a_spike_under_a_held_gil_and_usage_works_after_a_fork(job):
     worker = job(CONTEXT + "import ctypes, gpumemd, os")
     resting = worker.value("gpumemd.process_usage().gpu_memory_bytes")

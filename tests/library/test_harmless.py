@@ -31,6 +31,21 @@ def test_answers_stay_right_after_interrupts(node, gpu, job):
     assert worker.value("[monitor.peak_gpu_bytes, monitor.peaks.note]") == [2 * GIB, None]
 
 
+def test_a_handler_may_ask_between_a_calls_connect_and_its_question(gpu, job):
+    worker = job(WATCHING)
+    gpu.hold(worker.pid, GIB)
+    worker.do("""
+        answers = [gpumemd.process_usage().gpu_memory_bytes]
+        def interrupt(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "send":
+                sys.setprofile(None)
+                answers.append(gpumemd.process_usage().gpu_memory_bytes)
+        sys.setprofile(interrupt)
+        answers.append(gpumemd.process_usage().gpu_memory_bytes)
+    """)
+    assert worker.value("answers") == [GIB] * 3
+
+
 def test_signal_handlers_and_threads_may_ask_at_any_time(gpu, job):
     worker = job(WATCHING)
     gpu.hold(worker.pid, GIB)

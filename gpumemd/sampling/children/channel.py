@@ -34,6 +34,6 @@ class Channel:
         return data
 
 
-def wait_for_news(connection: socket.socket, seconds: float) -> bool:
-    """Sleep, but wake and return True if the other end speaks or leaves."""
-    return bool(select.select([connection], (), (), max(seconds, 0))[0])
+def wait_for_news(connections: list[socket.socket], seconds: float) -> list[socket.socket]:
+    """Sleep, but wake if another end speaks or leaves. Returns the connections on which one did."""
+    return select.select(connections, (), (), max(seconds, 0))[0]
