@@ -98,6 +98,7 @@ def test_served_figures_are_the_frameworks_own_and_a_trim_frees_memory(name, ser
     daemon.wait_for_metric("pool_reserved_bytes", reserved, pool=pool, pid=worker.pid)
     daemon.wait_for_metric("pool_used_bytes", used, pool=pool, pid=worker.pid)
     daemon.next_sample()
+    wait_for(lambda: daemon.scrape().series("process_gpu_memory_outside_pools_bytes", pid=worker.pid))
     scrape = daemon.scrape()
     assert scrape.value("pool_reserved_bytes", gpu=0) == reserved  # And so there is only this one.
     whole = scrape.value("process_gpu_memory_bytes", pid=worker.pid)

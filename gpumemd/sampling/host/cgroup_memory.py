@@ -42,6 +42,9 @@ class MemoryCgroup:
             self._reclaimable = self._read("memory.stat", "memory.stat", label) or 0
         return max(self._usage - self._reclaimable, 0)
 
+    def anonymous(self) -> int | None:
+        return self._read("memory.stat", "memory.stat", "rss " if self._is_v1 else "anon ")
+
     def limit(self) -> int | None:
         limit = self._read("memory.max", "memory.limit_in_bytes")
         return limit if limit and limit < _NO_LIMIT else None

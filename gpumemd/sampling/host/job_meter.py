@@ -85,7 +85,7 @@ class JobMeter:
     def _sum(self, stats: dict[int, Stat]) -> int:
         if self.job.measure == "rss":
             return sum(stat.rss_bytes for stat in stats.values())
-        return self._estimate.measure(stats)
+        return self._estimate.measure(stats, self._cgroup)
 
     def _note_sizes(self, sizes: dict[int, int]) -> None:
         for pid, size in sizes.items():

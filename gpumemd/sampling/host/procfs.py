@@ -127,6 +127,10 @@ class ProcFs:
     def machine_shared_bytes(self) -> int:
         return (number_after("Shmem:", self._read(".", "meminfo")) or 0) * KIB
 
+    def machine_anonymous_bytes(self) -> int | None:
+        kib = number_after("AnonPages:", self._read(".", "meminfo"))
+        return None if kib is None else kib * KIB
+
     def machine_oom_kills(self) -> int | None:
         return number_after("oom_kill ", self._read(".", "vmstat"))
 

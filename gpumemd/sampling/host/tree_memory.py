@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 
+from gpumemd.sampling.host.cgroup_memory import MemoryCgroup
+from gpumemd.sampling.host.forked_memory import ForkedMemory
 from gpumemd.sampling.host.procfs import PAGE_BYTES, ProcFs, Resident, Stat
 
 _FEWEST_FAULTS = 32  # A child with fewer has no pages of its own, as between vfork and exec.
+_TOLERANCE = 0.05
 
 
 def without_borrowers(stats: Mapping[int, Stat]) -> dict[int, Stat]:
@@ -21,8 +24,10 @@ class TreeEstimate:
         self._procfs = procfs
         self._inherited: dict[int, int] = {}  # By forked child: its parent's anonymous bytes at their lowest.
         self._shared_elsewhere: int | None = None
+        self._forked = ForkedMemory(procfs)
 
-    def measure(self, stats: Mapping[int, Stat]) -> int:
+    def measure(self, stats: Mapping[int, Stat], cgroup: MemoryCgroup | None) -> int:
+        """`cgroup` is the one that the tree is in, perhaps with others."""
         if len(stats) == 1:
             return next(iter(stats.values())).rss_bytes
         sizes = {
@@ -33,15 +38,27 @@ class TreeEstimate:
             for pid, stat in stats.items()
             if stat.forked and stat.parent in sizes
         }
-        anonymous = sum(self._own_anonymous(pid, stats[pid], size) for pid, size in sizes.items())
+        anonymous = self._anonymous(stats, {pid: size.anonymous for pid, size in sizes.items()}, cgroup)
         libraries = max((size.file for size in sizes.values()), default=0)
         return anonymous + libraries + self._shared([size.shared for size in sizes.values()])
 
-    def _own_anonymous(self, pid: int, stat: Stat, size: Resident) -> int:
-        """A forked child owns what it has written to since, and each first write is a fault."""
-        if pid not in self._inherited:
-            return size.anonymous
-        return min(max(stat.minor_faults * PAGE_BYTES, size.anonymous - self._inherited[pid]), size.anonymous)
+    def _anonymous(
+        self, stats: Mapping[int, Stat], sizes: dict[int, int], cgroup: MemoryCgroup | None
+    ) -> int:
+        """A forked child owns what it has written to since, and each first write is a fault.
+
+        A worker that maps new memory for each batch faults without end, so that bound is checked by another.
+        """
+        elders = sum(size for pid, size in sizes.items() if pid not in self._inherited)
+        least = most = 0
+        for pid, inherited in self._inherited.items():
+            grown = max(sizes[pid] - inherited, 0)
+            least += grown
+            most += min(max(stats[pid].minor_faults * PAGE_BYTES, grown), sizes[pid])
+        tolerance = _TOLERANCE * (elders + least)
+        if most - least > 2 * tolerance and (bound := self._forked.at_most(cgroup, tolerance)) is not None:
+            most = min(most, max(bound, least))
+        return elders + most
 
     def _shared(self, sizes: list[int]) -> int:
         """Between the largest and the sum, as far as the machine's shared memory has grown."""
