@@ -14,7 +14,7 @@ demo: .venv/.has-core  ## Serve a simulated node
 
 test: .venv/.has-test $(CUDA_EXTRA)
 	$(BIN)/python -m compileall -q gpumemd  # Hundreds of processes import it, and may not cache it themselves.
-	$(BIN)/pytest --numprocesses 6 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist loadgroup $(ARGS)
 
 # conda-forge builds for an old C library, so its Pythons lack some of the functions in `os`.
 test-pythons: $(OLDEST_PYTHON)/.has-gpumemd  ## The daemon and `run` on conda-forge's Python 3.10. Needs micromamba

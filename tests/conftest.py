@@ -59,8 +59,9 @@ def scratch():
 
 
 @pytest.fixture(autouse=True)
-def own_socket(scratch, monkeypatch):
-    """Jobs report to this test's daemon, never to one that runs on this machine."""
+def own_places(scratch, monkeypatch):
+    """No test meets a daemon that runs on this machine, or its records."""
+    monkeypatch.setenv("GPUMEMD_STATE_DIR", str(scratch / "state"))
     monkeypatch.setenv("GPUMEMD_SOCKET", str(scratch / "socket"))
 
 

@@ -36,7 +36,8 @@ def test_a_bad_flag_gets_one_line(flags, cause):
     assert cause in line
 
 
-def test_a_busy_port_or_socket_gets_one_line(daemon):
+def test_a_busy_port_or_socket_gets_one_line(daemon, scratch, monkeypatch):
+    monkeypatch.setenv("GPUMEMD_STATE_DIR", str(scratch / "second"))
     with socket.create_server(("127.0.0.1", 0)) as taken:
         on_port = gpumemd("serve", "--listen", f"127.0.0.1:{taken.getsockname()[1]}")
     on_socket = gpumemd("serve", "--listen", "127.0.0.1:0")

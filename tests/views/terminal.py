@@ -36,7 +36,7 @@ class Terminal:
     def screen(self):
         """The last whole frame of a live view, or else all that was printed."""
         frames = self.output.split(HOME)
-        whole = [frame for frame in frames if "q quits" in frame] or frames
+        whole = [frame for frame in frames if "q quits" in frame] or (frames if len(frames) == 1 else [""])
         return re.sub(CONTROL_SEQUENCE, "", whole[-1]).replace("\r", "")
 
     @property
