@@ -9,6 +9,7 @@ from gpumemd.units import GIB, format_bytes, format_duration
 
 _HOUR = 3600
 _SHORTEST_JUDGED_SECONDS = 2  # In less, a process's first kernels may not have been sampled.
+_CONTEXT_SECONDS, _CONTEXT_BUSY_SECONDS = 4, 0.25
 _WORTH_TELLING = 0.9  # A need that is a larger share of the peak is as good as the peak.
 
 
@@ -44,9 +45,18 @@ def job_record(tally: JobTally, simulated: bool) -> Job:
     )
 
 
+def _only_made_a_context(place: PlaceTally) -> bool:
+    """The driver books the making of a context as a moment's work."""
+    return (
+        place.busy_seconds < _CONTEXT_BUSY_SECONDS
+        and place.last_busy_after <= _CONTEXT_SECONDS
+        and place.held_seconds - place.last_busy_after >= _SHORTEST_JUDGED_SECONDS
+    )
+
+
 def _on_gpu(place: PlaceTally) -> JobGpu:
     measured = place.measured_seconds
-    used = True if place.busy_seconds else None
+    used = True if place.busy_seconds and not _only_made_a_context(place) else None
     if place.peak_bytes == 0 or (not used and measured >= _SHORTEST_JUDGED_SECONDS):
         used = bool(used)
     return JobGpu(

@@ -27,6 +27,7 @@ class PlaceTally:
     measured_seconds: float = 0
     busy_seconds: float = 0
     idle_seconds: float = 0
+    last_busy_after: float = 0  # So many of the held seconds.
 
     def count(self, seconds: float, size: int | None, utilization: float | None) -> None:
         self.held_seconds += seconds
@@ -35,6 +36,7 @@ class PlaceTally:
             self.measured_seconds += seconds
             self.busy_seconds += seconds * utilization
             self.idle_seconds += 0 if utilization else seconds
+            self.last_busy_after = self.held_seconds if utilization else self.last_busy_after
 
 
 @dataclass(kw_only=True)

@@ -75,6 +75,7 @@ class Exposition:
         self._snapshot: Snapshot | None = None
         self._reuse_until = 0.0
         self._families: dict[Metric, _Family] = {}
+        self._label_texts: dict[tuple[tuple[str, str], ...], str] = {}
         self._heads: dict[tuple[Metric, bool], bytes] = {}
         self._bodies: dict[tuple[bool, bool], bytes] = {}
 
@@ -110,9 +111,16 @@ class Exposition:
 
     def _collect(self, snapshot: Snapshot) -> Iterator[tuple[Metric, _Family]]:
         scopes = Scopes(snapshot, self._max_pids)
+        known, self._label_texts = self._label_texts, {}
+
+        def text_of(labels: Labels) -> str:
+            key = tuple(labels.items())
+            self._label_texts[key] = text = known.get(key) or _braced(labels)
+            return text
+
         for group in TABLE:
             scope = list(getattr(scopes, group.scope)())
-            texts = [_braced(labels) for labels, _ in scope]
+            texts = [text_of(labels) for labels, _ in scope]
             for metric in group.metrics:
                 read = attrgetter(metric.source) if isinstance(metric.source, str) else metric.source
                 if metric.by:

@@ -20,7 +20,7 @@ SLOW_READER_SECONDS = 5.0
 MOST_SLOW_READERS = 4
 MOST_READS_AT_ONCE = 5  # For each route. More than the slow readers, so that those never take them all.
 
-_LARGE_ROUTES = ("snapshot", "processes", "clients", "history", "exited", "incidents")
+_LARGE_ROUTES = ("snapshot", "processes", "clients", "history", "exited", "jobs", "incidents")
 
 
 def most_connections() -> int:

@@ -157,3 +157,16 @@ def test_a_spike_is_needed_unless_it_was_the_cache(reserved_mark, needed):
     node.report(process, pools=[cached])
     node.run(3)
     assert only_job(node).gpus[0].needed_bytes == gib(needed)
+
+
+@pytest.mark.parametrize(
+    ("busy_by_second", "used"), [([0.03], False), ([0.9], True), ([0, 0, 0, 0, 0, 0.01], True)]
+)
+def test_making_a_context_is_no_use_of_a_gpu(busy_by_second, used):
+    node = BenchNode()
+    node.run(1)
+    node.hold(process := node.start("notebook.py"), gib(2))
+    for ratio in (*busy_by_second, 0, 0, 0):
+        node.busy[process.pid, 0] = ratio
+        node.run(1)
+    assert only_job(node).gpus[0].used is used

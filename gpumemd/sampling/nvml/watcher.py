@@ -7,8 +7,10 @@ from gpumemd.sampling.nvml.device import Device
 from gpumemd.sampling.readings import Level, remainder, total
 from gpumemd.units import MIB
 
-# Below 256 MiB, so that a spike of that size counts as large while another process frees a little.
-_LARGE_CHANGE = 192 * MIB
+# Both are below 256 MiB, so that a spike of that size still counts while other processes free some memory.
+_LARGE_CHANGE = 208 * MIB
+_SUSPECT_STEP = 112 * MIB
+_ALERT_SECONDS = 0.1
 _ENTRIES_PER_SECOND, _MOST_SAVED_ENTRIES = 30, 400
 _EVERY_LIST_SECONDS = 5.0
 
@@ -23,6 +25,7 @@ class ListBudget:
         self._entries, self._counted_at = float(_MOST_SAVED_ENTRIES), time.monotonic()
         self._lowest_unlisted = math.inf
         self._climbing = False
+        self._alert_until = 0.0
 
     def allows(self, before: int, used: int, entries: int) -> bool:
         now = time.monotonic()
@@ -31,12 +34,16 @@ class ListBudget:
         # A large spike may be made of small allocations: add them up, and then follow it to its top.
         self._lowest_unlisted = min(self._lowest_unlisted, before)
         self._climbing = used - self._lowest_unlisted >= _LARGE_CHANGE or (self._climbing and used > before)
-        is_large = self._climbing or before - used >= _LARGE_CHANGE
-        if is_large:
+        if self._climbing:
             self._lowest_unlisted = used
-        elif self._entries < entries:
+        # The end of one spike can hide the start of another, so every change counts for a while.
+        if abs(used - before) >= _LARGE_CHANGE:
+            self._alert_until = now + _ALERT_SECONDS
+        if self._climbing or used - before >= _SUSPECT_STEP or now < self._alert_until:
+            return True
+        if self._entries < entries:
             return False
-        self._entries = max(self._entries - entries, 0)
+        self._entries -= entries
         return True
 
 
