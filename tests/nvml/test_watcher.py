@@ -111,16 +111,15 @@ class TestManyProcessesThatKeepAllocating:
             self.tick()
 
     def test_a_spike_is_not_hidden_by_what_others_free(self):
-        sizes = self.device.sizes
-        sizes[1] += 256 * MIB
-        sizes[2] -= 128 * MIB
-        assert self.watcher.look().processes == sizes
-        sizes[3] += 256 * MIB
+        self.device.sizes[1] += 256 * MIB
+        self.device.sizes[2] -= 128 * MIB
+        assert self.watcher.look().processes == self.device.sizes
+        self.device.sizes[3] += 256 * MIB
         self.watcher.look()
         self.clock.now += TICK
-        sizes[3] -= 256 * MIB
-        sizes[4] += 258 * MIB
-        assert self.watcher.look().processes == sizes
+        self.device.sizes[3] -= 256 * MIB
+        self.device.sizes[4] += 258 * MIB
+        assert self.watcher.look().processes == self.device.sizes
 
     def test_a_small_change_gets_its_list_later(self):
         self.device.sizes[1] += MIB
