@@ -22,6 +22,16 @@ def run(job, scratch):
     return start
 
 
+def test_a_brief_command_has_a_host_peak(gpu, scratch):
+    def report():
+        gpumemd("run", "--json", scratch / "report", "--", "sleep", "0.03")
+        return json.loads((scratch / "report").read_text())
+
+    assert wait_for(lambda: [each["name"] for each in report()["processes"] if each["peak_host_bytes"]]) == [
+        "sleep"
+    ]
+
+
 def test_a_tree_with_more_processes_than_descriptors(gpu, run):
     worker = run(
         """

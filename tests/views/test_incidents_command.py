@@ -68,6 +68,7 @@ def test_names_stay_text_and_lines_fit_a_terminal(node, gpu, daemon):
 def test_refusals_are_one_line(daemon):
     for args, status, message in [
         (["ffffffff"], 1, "there is no incident 'ffffffff'"),
+        (["--user", ""], 2, "Invalid value for '--user': it is empty"),
         (["--since", "yesterday"], 1, "since: 'yesterday' is not a time"),
         (["ffffffff", "--gpu", "0"], 2, "give an ID or filters, not both"),
     ]:

@@ -77,6 +77,8 @@ def run(
     gc.disable()
     sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]  # asyncio then does without it.
     from gpumemd.cli.run.observer import Observer
+    from gpumemd.cli.run.text import as_text
+    from gpumemd.model import as_json
 
     gc.freeze()  # No collection goes through the modules, now or at the exit.
     gc.enable()
@@ -100,9 +102,6 @@ def run(
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Now that the command has its own.
     observer.command_started()
-    from gpumemd.cli.run.text import as_text  # While the command runs.
-    from gpumemd.model import as_json
-
     outcome = running.wait(relay)
     _tell_daemon(running.pid, outcome)
 

@@ -79,10 +79,13 @@ class Observer:
         core.switchboard.only_uid = os.geteuid()
 
         async def measure_host() -> None:
+            watch.measure_host(at_once=True)  # The command may last only milliseconds.
             while True:
                 await asyncio.sleep(watch.measure_host())
 
         async with core.running(self._listener, sampler):
+            with core.watchdog.guard("measuring the host"):
+                watch.measure_host()  # The first look goes through all of /proc.
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(core.wait_until_ready(), _START_PATIENCE_SECONDS)
             if not core.is_ready:

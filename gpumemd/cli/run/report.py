@@ -159,7 +159,7 @@ class RunLog:
         return {
             "step_seconds": on_host.step_seconds,
             "gpu_bytes": gpu_bytes if has_gpu else None,
-            "host_bytes": host_bytes,
+            "host_bytes": host_bytes if any(host_bytes) else None,
         }
 
 

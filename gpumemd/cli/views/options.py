@@ -6,7 +6,7 @@ from urllib.parse import quote, urlsplit
 
 import click
 
-from gpumemd.cli.options import DEFAULT_PORT, TEXT, TOKEN_FILE, Command, Parsed, option
+from gpumemd.cli.options import DEFAULT_PORT, TOKEN_FILE, Command, Parsed, option
 
 _LOOPBACK = "127.0.0.1"
 
@@ -63,9 +63,16 @@ def view_options(command: Command) -> Command:
     return as_json(_connection_options(command, "A daemon's address. Repeat it for several nodes."))
 
 
+def _not_empty(text: str) -> str:
+    if not text:
+        raise ValueError("it is empty")
+    return text
+
+
 def _filter(flag: str, help: str, metavar: str | None = None) -> Callable[[Command], Command]:
     """The daemon checks its value."""
-    return click.option(flag, type=TEXT, multiple=True, callback=_only_one, help=help, metavar=metavar)
+    kind = Parsed("text", _not_empty)
+    return click.option(flag, type=kind, multiple=True, callback=_only_one, help=help, metavar=metavar)
 
 
 def record_filters(command: Command) -> Command:
