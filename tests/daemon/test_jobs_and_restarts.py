@@ -90,6 +90,17 @@ def test_peaks_outlast_a_daemon_that_found_no_driver(node, gpu, daemon, serve):
     assert (job["running"], job["peak_gpu_bytes"]) == (True, 70 * GIB)
 
 
+def test_peaks_outlast_a_file_that_is_locked_at_the_start(node, gpu, daemon, serve):
+    hold(daemon, gpu, pid := node.start_process("train"), 70 * GIB)
+    daemon.stop()
+    gpu.hold(pid, GIB)
+    with contextlib.closing(sqlite3.connect(daemon.state_dir / FILE_NAME)) as db:
+        db.execute("BEGIN EXCLUSIVE")
+        daemon = serve()
+        assert daemon.scrape().value("store_up") == 0
+    assert [job["peak_gpu_bytes"] for job in daemon.get("/v1/jobs")] == [70 * GIB]
+
+
 def test_a_damaged_checkpoint_costs_only_itself(node, gpu, daemon, serve):
     hold(daemon, gpu, node.start_process("train"), GIB)
     daemon.stop()

@@ -60,6 +60,18 @@ def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
     return _CHECKPOINT.dump_json(checkpoint, exclude_none=True)
 
 
+def read_checkpoint(directory: Path) -> Checkpoint | None:
+    """It ignores locks: the next save replaces the checkpoint, so a daemon has only its start to read it."""
+    path = directory.absolute() / FILE_NAME
+    with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as db:
+        row = db.execute("SELECT CAST(record AS BLOB) FROM checkpoint").fetchone()
+    try:
+        return _CHECKPOINT.validate_json(row[0]) if row else None
+    except ValidationError:
+        log.warning("%s: the running jobs' figures are damaged, and start anew", path)
+        return None
+
+
 class Database:
     """Raises `sqlite3.Error` or `OSError`. A file that it does not understand is left as it is."""
 
@@ -185,14 +197,6 @@ class Database:
             where += " AND (id = ? OR slurm_job = ? OR pod = ?)"
             values += 3 * [selection.job]
         return self._read("jobs", "record", _check_job, where, values, selection.limit)
-
-    def checkpoint(self) -> Checkpoint | None:
-        row = self._db.execute("SELECT CAST(record AS BLOB) FROM checkpoint").fetchone()
-        try:
-            return _CHECKPOINT.validate_json(row[0]) if row else None
-        except ValidationError:
-            log.warning("%s: the running jobs' figures are damaged, and start anew", self._path)
-            return None
 
     def _read(
         self,

@@ -17,7 +17,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from gpumemd.accounting.tallies import Checkpoint
-from gpumemd.daemon.storage.database import FILE_NAME, Database, EncodedJob, encode_job, summary
+from gpumemd.daemon.storage.database import (
+    FILE_NAME,
+    Database,
+    EncodedJob,
+    encode_job,
+    read_checkpoint,
+    summary,
+)
 from gpumemd.daemon.storage.lock import lock_directory
 from gpumemd.errors import GpumemdError
 from gpumemd.model import Exit, Incident, Job
@@ -198,8 +205,12 @@ class Store:
 
     async def open(self) -> Checkpoint | None:
         """Returns what the last daemon left."""
-        await self._in_order(self._write)
-        return await self._in_order(lambda: self._query(Database.checkpoint))
+        await self._in_order(self._write)  # It also undoes a write that a kill cut short.
+        try:
+            return await self._in_order(lambda: read_checkpoint(self._directory))
+        except sqlite3.Error as error:
+            self._fail(error)
+            return None
 
 
 def _log_failure(work: Future[None]) -> None:
