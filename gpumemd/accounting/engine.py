@@ -213,12 +213,12 @@ class Engine:
         return Checkpoint(
             time=self.now.unix,
             processes=[*processes, *self._inheritance.processes.values()],
-            jobs=[*(job.current_tally() for job in self.jobs.running.values()), *self.jobs.waiting.values()],
+            jobs=[*(job.tally_to_save() for job in self.jobs.running.values()), *self.jobs.waiting.values()],
             last_ooms=list(self.last_ooms),
             last_xids={gpu.uuid: gpu.last_xids for gpu in self.node.gpus if gpu.uuid},
         )
 
     def restore(self, checkpoint: Checkpoint, found: Found) -> None:
-        self._inheritance.accept(checkpoint, found, self.now.unix)
+        self._inheritance.accept(checkpoint, found, self.now)
         self.last_ooms.note(checkpoint.last_ooms)
         self.node.earlier_xids = checkpoint.last_xids

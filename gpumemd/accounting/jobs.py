@@ -84,6 +84,16 @@ class TrackedJob:
             self.note_process(process)
         return self.tally
 
+    def tally_to_save(self) -> JobTally:
+        """With its GPU processes and its eldest members. The others are found as their descendants."""
+        tally, members = self.current_tally(), self.host.members
+        tally.members = {
+            each.key: pid
+            for pid, each in members.items()
+            if each.key in tally.processes or each.parent_pid not in members
+        }
+        return tally
+
     def note_needs(self, leaving: TrackedHolding | None = None) -> None:
         """Processes that run side by side may all be at their peaks at once.
 
@@ -243,6 +253,7 @@ class Jobs:
 
     def close(self, tally: JobTally, ended_at: float) -> JobTally:
         tally.ended_at = round(max(ended_at, tally.started_at), 2)
+        tally.members = {}
         tally.processes = {key: replace(process, running=False) for key, process in tally.processes.items()}
         self.waiting.pop(tally.key, None)
         if tally.can_resume:

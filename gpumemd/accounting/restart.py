@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from gpumemd.accounting.clock import Now
 from gpumemd.accounting.jobs import Jobs
 from gpumemd.accounting.tallies import Checkpoint, JobTally, ProcessTally
 from gpumemd.sampling.host.records import HostProcess
@@ -16,8 +17,8 @@ class Inheritance:
         self.processes: dict[str, ProcessTally] = {}
         self._hosts: dict[str, HostProcess] = {}  # Of those that are still alive.
 
-    def accept(self, checkpoint: Checkpoint, found: Mapping[int, HostProcess], now: float) -> None:
-        self._saved_at, gap = checkpoint.time, max(now - checkpoint.time, 0)
+    def accept(self, checkpoint: Checkpoint, found: Mapping[int, HostProcess], now: Now) -> None:
+        self._saved_at, gap = checkpoint.time, max(now.unix - checkpoint.time, 0)
         self.processes = {tally.key: tally for tally in checkpoint.processes if tally.key}
         self._hosts = {host.key: host for host in found.values() if host.key in self.processes}
         for process in self.processes.values():
@@ -26,6 +27,9 @@ class Inheritance:
         for job in checkpoint.jobs:
             job.unwatched_seconds += gap if job.ended_at is None else 0
             self._jobs.waiting[job.key] = job
+        for host in found.values():  # A job may live on with nothing on a GPU, as between two trials.
+            if host.job and not host.ended and self._jobs.knows(host.job):
+                self._jobs.open_for(host, host.job, now).last_active = now.unix
 
     def awaited(self) -> Iterator[HostProcess]:
         return (host for key, host in self._hosts.items() if key in self.processes)

@@ -71,6 +71,7 @@ class JobTally:
     exit_status: int | None = None
     process_count: int = 0
     processes: dict[str, JobProcess] = field(default_factory=dict)
+    members: dict[str, int] = field(default_factory=dict)  # PIDs by key, to find it after a restart.
     incidents: list[str] = field(default_factory=list)
     places: dict[str, PlaceTally] = field(default_factory=dict)
     peak_gpu_bytes: int | None = None

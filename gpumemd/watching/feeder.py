@@ -43,7 +43,10 @@ class Feeder:
         engine.refresh(found, final)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        self.engine.restore(checkpoint, self._find(process.pid for process in checkpoint.processes))
+        self.table.earlier_jobs = {member: job.key for job in checkpoint.jobs for member in job.members}
+        found = self._find(process.pid for process in checkpoint.processes)
+        members = (self.table.find(pid) for job in checkpoint.jobs for pid in job.members.values())
+        self.engine.restore(checkpoint, {**found, **{each.pid: each for each in members if each}})
 
     def _find(self, pids: Iterable[int]) -> Found:
         return {pid: process for pid in sorted(pids) if (process := self.table.find(pid, on_gpu=True))}

@@ -1,10 +1,12 @@
 """Job records through the API, and what is left of them after the daemon stops."""
 
 import contextlib
+import os
 import signal
 import sqlite3
 import time
 
+import psutil
 import pytest
 
 from gpumemd.daemon.storage.database import FILE_NAME
@@ -54,6 +56,41 @@ def test_a_restart_loses_neither_a_peak_nor_what_ended_meanwhile(how, node, gpu,
     assert job["unwatched_seconds"] > 0
     exits = {each["pid"]: each["peaks_by_gpu"][0]["peak_bytes"] for each in daemon.get("/v1/exited")}
     assert exits == {stays: 70 * GIB, ends: 5 * GIB}
+
+
+WORKER = "if not (child := os.fork()): time.sleep(100); os._exit(0)\nprint(child)"
+
+
+def start_worker(parent, cleanup):
+    worker = psutil.Process(int(parent.do(WORKER)))
+    cleanup.callback(lambda: worker.is_running() and worker.kill())
+    return worker
+
+
+def test_workers_whose_parent_ended_meanwhile_stay_one_job(gpu, daemon, serve, job, cleanup):
+    parent = job("import os, time")
+    for _ in range(2):
+        hold(daemon, gpu, start_worker(parent, cleanup).pid, 4 * GIB)
+    [before] = daemon.get("/v1/jobs")
+    daemon.stop()
+    os.kill(parent.pid, signal.SIGKILL)
+    daemon = serve()
+    daemon.next_sample()
+    [after] = daemon.get("/v1/jobs")
+    assert (after["id"], after["running"], after["process_count"]) == (before["id"], True, 2)
+
+
+def test_a_job_with_nothing_on_a_gpu_at_the_restart_goes_on(gpu, daemon, serve, job, cleanup):
+    sweep = job("import os, time")
+    hold(daemon, gpu, (trial := start_worker(sweep, cleanup)).pid, 40 * GIB)
+    daemon.stop()
+    gpu.release(trial.pid)
+    trial.kill()
+    daemon = serve()
+    daemon.next_sample()
+    assert [each["running"] for each in daemon.get("/v1/jobs")] == [True]
+    hold(daemon, gpu, start_worker(sweep, cleanup).pid, 6 * GIB)
+    assert [each["peak_gpu_bytes"] for each in daemon.get("/v1/jobs")] == [40 * GIB]
 
 
 def test_what_was_recorded_before_a_kill_is_not_recorded_again(node, gpu, daemon, serve):

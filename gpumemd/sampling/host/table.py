@@ -25,6 +25,7 @@ class ProcessTable:
         self, procfs: ProcFs, owners: Owners, cgroup_root: str = CGROUP_ROOT, pss: bool = False
     ) -> None:
         self.procfs, self.owners, self._cgroup_root, self._pss = procfs, owners, cgroup_root, pss
+        self.earlier_jobs: dict[str, str] = {}  # By process key, from before a restart.
         self._background = BackgroundReader()
         self._forest = Forest(procfs)
         self._readers: dict[int, ProcessReader] = {}
@@ -109,13 +110,14 @@ class ProcessTable:
 
     def _place_by_lineage(self, reader: ProcessReader) -> None:
         lineage, placement = reader.lineage, reader.placement
+        earlier = self.earlier_jobs.get(reader.process.key)  # What started it may be gone by now.
         if not lineage:
             self._untraced.add(reader)
-            self._move(reader, self._meter(reader.process.key))
+            self._move(reader, self._meter(earlier or reader.process.key))
             return
         self._untraced.discard(reader)
         elder = next(filter(None, map(self._job_on_gpu, reversed(lineage.ancestors))), None)
-        meter = elder or self._meter(lineage.group or process_key(self.procfs, *lineage.root))
+        meter = elder or self._meter(earlier or lineage.group or process_key(self.procfs, *lineage.root))
         self._move(reader, meter)
         if not elder and (root := self._open(lineage.root.pid)):
             meter.add(root)
