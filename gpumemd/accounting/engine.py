@@ -121,6 +121,7 @@ class Engine:
     def refresh(self, found: Found, final: bool = False) -> None:
         """Once a sample, when the host has been read. The `final` one waits for nothing."""
         now = self.now
+        self._count_unwatched(now.monotonic - self.refreshed_at)
         self.refreshed_at = now.monotonic
         self.node.refresh(found, now)
         self.workloads.refresh(self.node.gpus, now.monotonic)
@@ -133,6 +134,15 @@ class Engine:
             self._note_case(case, incident)
         self.last_ooms.expire(now.unix)
         self._close_what_ended(final)
+
+    def _count_unwatched(self, seconds: float) -> None:
+        """While the driver or a GPU is down, no peak is seen and no GPU time is counted."""
+        down = {gpu for gpu in self.node.gpus if gpu.problem}
+        if not (down or self.node.problem) or math.isinf(seconds):
+            return
+        for job in self.jobs.running.values():
+            if self.node.problem or any(down & process.holdings.keys() for process in job.processes):
+                job.tally.unwatched_seconds += seconds
 
     def note_host(self, job: TrackedJob) -> None:
         """After each reading of the job's host side."""

@@ -108,7 +108,8 @@ def _gpu_sentence(gpus: Sequence[JobGpu], tally: JobTally) -> str | None:
         clauses.append(need)
     if unused := [gpu for gpu in gpus if gpu.used is False]:
         only_held = any(gpu in held for gpu in unused)
-        clauses.append(f"never used {_names(unused)}{' to run a kernel' * only_held}")
+        when = " while it was watched" * (tally.unwatched_seconds >= 1)
+        clauses.append(f"never used {_names(unused)}{' to run a kernel' * only_held}{when}")
     return f"It {', and '.join(clauses)}." if clauses else None
 
 
@@ -116,8 +117,14 @@ def _host_sentence(tally: JobTally) -> str | None:
     peak, limit, clauses = tally.peak_host_bytes, tally.host_limit_bytes, []
     if peak:
         share = f", {peak / limit:.0%} of its limit of {format_bytes(limit)}" if limit else ""
-        clauses.append(f"its host memory peaked at {format_bytes(peak)}{share}")
-    if tally.unwatched_seconds >= 1:
-        clauses.append(f"{format_duration(tally.unwatched_seconds)} of its life went unwatched")
+        # The last rise before a kill falls between two readings, so the peak would show room to spare.
+        was_killed = tally.ending == "out_of_host_memory"
+        verb = "ran out, and its highest reading was" if was_killed else "peaked at"
+        clauses.append(f"its host memory {verb} {format_bytes(peak)}{share}")
+    unwatched = f"{format_duration(tally.unwatched_seconds)} of its life went unwatched"
+    if tally.ended_unseen:
+        clauses.append(f"it ended while no daemon ran, so up to {unwatched}")
+    elif tally.unwatched_seconds >= 1:
+        clauses.append(unwatched)
     sentence = "; ".join(clauses)
     return f"{sentence[0].upper()}{sentence[1:]}." if sentence else None

@@ -173,7 +173,7 @@ class Jobs:
             return job
         tally = self.waiting.pop(host.key, None)
         if tally:
-            tally.ended_at = None
+            tally.ended_at, tally.ended_unseen = None, False
         else:
             job_id = hashlib.blake2s(f"{host.key} {now.unix}".encode(), digest_size=6).hexdigest()
             started_at = round(now.unix_at(started), 2)
@@ -211,6 +211,13 @@ class Jobs:
             job.note_process(process, running=False, status=status)
             job.note_status(status)
             job.last_active = max(job.last_active, ended_at)
+
+    def finish_unseen(self, key: str) -> None:
+        """This process left while no daemon watched, and may have failed."""
+        for tally in (*(job.tally for job in self.running.values()), *self.waiting.values()):
+            if key in tally.processes:
+                tally.processes[key] = replace(tally.processes[key], running=False)
+                tally.exit_status = tally.exit_status or None
 
     def on_gpu(self, gpu: TrackedGpu) -> set[TrackedJob]:
         return set(filter(None, (self.of(holding.process) for holding in gpu.holdings.values())))

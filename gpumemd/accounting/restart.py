@@ -40,8 +40,12 @@ class Inheritance:
             key for key in self.processes if has_seen_all or key not in self._hosts or self._hosts[key].ended
         ]
         processes = [self.processes.pop(key) for key in gone]
+        for key in gone:
+            self._jobs.finish_unseen(key)
         expected = {process.job_id for process in self.processes.values()}
         unclaimed = [
             job for job in self._jobs.waiting.values() if job.ended_at is None and job.id not in expected
         ]
+        for job in unclaimed:
+            job.ended_unseen = True
         return processes, [self._jobs.close(job, self._saved_at) for job in unclaimed], self._saved_at

@@ -67,6 +67,7 @@ class JobTally:
     owner: Owner
     started_at: float
     ended_at: float | None = None
+    ended_unseen: bool = False  # Then `ended_at` is when it was last seen.
     ending: JobEnding | None = None
     exit_status: int | None = None
     process_count: int = 0

@@ -6,6 +6,7 @@ import pytest
 
 from bench_node import BenchNode, gib
 from gpumemd.model import Owner
+from gpumemd.sampling import readings
 from gpumemd.sampling.host.records import HostJob, HostKill
 from harness import pool
 
@@ -99,6 +100,7 @@ def test_a_kill_by_the_hosts_oom_killer_is_an_incident_with_the_figures_before()
     assert (incident.kind, incident.pid, incident.owner) == ("host_oom", worker.pid, SLURM)
     assert (incident.used_bytes, incident.capacity_bytes) == (gib(7.9), gib(8))
     assert (only_job(node).ending, snapshot.last_ooms[0].cause) == ("out_of_host_memory", "host_oom")
+    assert "host memory ran out, and its highest reading was 7.9 GiB" in only_job(node).summary
 
 
 def test_a_busy_process_does_not_hide_its_users_idle_one():
@@ -144,6 +146,52 @@ def test_a_restart_keeps_the_peaks_and_idle_clocks_and_records_what_ended_meanwh
     node.end(stays, 0)
     node.run(1)
     assert [(each.name, each.peak_gpu_bytes) for each in node.exits] == [("ends", gib(4)), ("stays", gib(70))]
+
+
+def restarted(before, *alive):
+    node = BenchNode(clock=before.clock + 3600)
+    node.processes = {process.pid: process for process in alive}
+    node.engine.restore(copy.deepcopy(before.engine.checkpoint()), node.processes)
+    return node
+
+
+def test_a_job_that_ended_unseen_is_not_said_to_have_completed():
+    before = BenchNode()
+    prepare = before.start("prepare.py", owner=SLURM)
+    before.show({prepare: gib(1), before.start("train.py", job=prepare): gib(9)})
+    before.end(prepare, 0)
+    before.run(5)
+    node = restarted(before)
+    node.run(1)
+    job = only_job(node)
+    assert (job.running, job.ending, job.exit_status) == (False, None, None)
+    assert "to run a kernel while it was watched. It ended while no daemon ran, so up to 1 h" in job.summary
+
+
+def test_a_rank_that_ended_unseen_is_not_listed_as_running():
+    before = BenchNode()
+    stays = before.start("train.py")
+    before.show({stays: gib(1), before.start("train.py", job=stays): gib(1)})
+    before.run(1)
+    node = restarted(before, stays)
+    node.hold(stays, gib(1))
+    node.run(1)
+    assert [each.running for each in only_job(node).processes] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("failure", "unwatched"),
+    [(readings.GpuFailed(0, "lost"), [20, None]), (readings.DriverFailed("not loaded"), [20, 20])],
+)
+def test_the_time_for_which_its_gpu_was_down_went_unwatched(failure, unwatched):
+    node = BenchNode(gpus=2)
+    for gpu in range(2):
+        node.hold(node.start("train.py"), gib(1), gpu)
+    node.run(1)
+    node.clock += 20
+    node.apply(failure)
+    node.engine.refresh({})
+    assert [job.unwatched_seconds for job in node.engine.running_jobs()] == unwatched
 
 
 @pytest.mark.parametrize(("reserved_mark", "needed"), [(gib(29), 22), (gib(44), 7), (None, 7)])
