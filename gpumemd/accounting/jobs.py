@@ -113,14 +113,17 @@ class TrackedJob:
     def note_process(self, process: TrackedProcess, running: bool = True, status: int | None = None) -> None:
         tally, host = self.tally, process.host
         assert host
-        if host.key in tally.processes or len(tally.processes) < MOST_PROCESSES:
+        listed = tally.processes.get(host.key)  # It may have left the GPUs and come back.
+        if listed or len(tally.processes) < MOST_PROCESSES:
             tally.processes[host.key] = JobProcess(
                 pid=process.pid,
                 name=host.name,
                 rank=host.rank,
                 running=running,
                 exit_status=status,
-                peak_gpu_bytes=process.tally.peak_gpu_bytes,
+                peak_gpu_bytes=highest(
+                    process.tally.peak_gpu_bytes, listed.peak_gpu_bytes if listed else None
+                ),
             )
         if (process.tally.peak_gpu_bytes or 0) >= tally.named_by_bytes:  # Its largest process names it.
             tally.name, tally.owner, tally.named_by_bytes = (
@@ -200,7 +203,9 @@ class Jobs:
         self._of_process[process] = job = self.open_for(host, host.job, now)
         job.processes.add(process)
         job.is_placed = False
-        job.tally.process_count += process.tally.job_id != job.tally.id
+        job.tally.process_count += (
+            process.tally.job_id != job.tally.id and host.key not in job.tally.processes
+        )
         process.tally.job_id = job.tally.id
         job.note_process(process)
         return job

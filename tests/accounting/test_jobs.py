@@ -74,6 +74,16 @@ def test_a_slurm_jobs_later_step_goes_on_with_its_record():
     assert (job.id, job.peak_gpu_bytes, job.process_count, job.ending) == (earlier.id, gib(70), 2, "failed")
 
 
+def test_a_process_that_comes_back_to_the_gpu_counts_once_and_keeps_its_peak():
+    node = BenchNode()
+    node.hold(process := node.start("notebook.py"), gib(20))
+    node.show({})
+    node.run(5)
+    node.hold(process, gib(2))
+    job = only_job(node)
+    assert (job.process_count, [each.peak_gpu_bytes for each in job.processes]) == (1, [gib(20)])
+
+
 def test_a_gpu_that_was_allocated_and_never_used_is_on_record():
     node, host = BenchNode(), HostJob("slurm:7", can_resume=True, ended=True)
     node.run(1)
