@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 
 from gpumemd.accounting.clock import Now
+from gpumemd.accounting.fairness import keep_fairly
 from gpumemd.accounting.series import WindowPeak
 from gpumemd.accounting.tallies import JobTally, PlaceTally
 from gpumemd.accounting.tracked import TrackedGpu, TrackedHolding, TrackedProcess
@@ -270,8 +271,8 @@ class Jobs:
         self.waiting.pop(tally.key, None)
         if tally.can_resume:
             self.waiting[tally.key] = tally
-            over = [key for key, each in self.waiting.items() if each.ended_at is not None]
-            for key in over[:-_MOST_RESUMABLE]:
+            over = {key: each for key, each in self.waiting.items() if each.ended_at is not None}
+            for key in over.keys() - {each.key for each in keep_fairly(over.values(), _MOST_RESUMABLE)}:
                 del self.waiting[key]
         return tally
 

@@ -74,6 +74,20 @@ def test_a_slurm_jobs_later_step_goes_on_with_its_record():
     assert (job.id, job.peak_gpu_bytes, job.process_count, job.ending) == (earlier.id, gib(70), 2, "failed")
 
 
+def test_another_users_many_jobs_do_not_cost_a_slurm_job_its_earlier_steps():
+    node = BenchNode()
+    node.hold(step := node.start("first.py", owner=SLURM), gib(70))
+    node.end(step, 0)
+    for number in range(300):
+        node.run(1)
+        node.hold(task := node.start("task.py", owner=Owner(user="bob", slurm_job=str(number))), gib(1))
+        node.end(task, 0)
+    node.run(1)
+    assert len(node.engine.jobs.waiting) == 256
+    node.hold(node.start("second.py", owner=SLURM, job=step), gib(5))
+    assert only_job(node).peak_gpu_bytes == gib(70)
+
+
 def test_a_process_that_comes_back_to_the_gpu_counts_once_and_keeps_its_peak():
     node = BenchNode()
     node.hold(process := node.start("notebook.py"), gib(20))

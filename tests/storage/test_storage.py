@@ -141,6 +141,19 @@ def test_one_user_cannot_push_anothers_jobs_out(limit, value, tmp_path, monkeypa
     assert (kept[0].ended_at, kept[-1].ended_at) == (now, now - 1000)
 
 
+def test_one_user_cannot_push_anothers_jobs_out_while_the_store_is_down(tmp_path):
+    (tmp_path / "file").touch()
+
+    async def run():
+        store = Store(tmp_path / "file")
+        store.save([], [], [job_of("quiet", 1), *(job_of("noisy", when) for when in range(2, 5102))])
+        kept = await store.jobs(Selection(limit=10_000))
+        await store.close()
+        return [job.ended_at for job in kept]
+
+    assert asyncio.run(run()) == [*range(5101, 102, -1), 1]
+
+
 def test_exits_are_limited_by_age_and_number(tmp_path, monkeypatch):
     monkeypatch.setattr(retention, "MOST_EXITS", 3)
     now = time.time()

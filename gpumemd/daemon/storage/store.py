@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from gpumemd.accounting.fairness import keep_fairly
 from gpumemd.accounting.tallies import Checkpoint
 from gpumemd.daemon.storage.database import (
     FILE_NAME,
@@ -54,9 +55,10 @@ class _Unsaved:
     def drop_oldest(self) -> bool:
         """Returns whether there were too many."""
         before = self.count()
-        self.incidents = dict([*self.incidents.items()][-_MOST_UNSAVED_INCIDENTS:])
-        self.exits = self.exits[-_MOST_UNSAVED_EXITS:]
-        self.jobs = dict([*self.jobs.items()][-_MOST_UNSAVED_JOBS:])
+        incidents = keep_fairly(self.incidents.values(), _MOST_UNSAVED_INCIDENTS)
+        self.incidents = {each.id: each for each in incidents}
+        self.exits = keep_fairly(self.exits, _MOST_UNSAVED_EXITS)
+        self.jobs = {each.id: each for each in keep_fairly(self.jobs.values(), _MOST_UNSAVED_JOBS)}
         return self.count() < before
 
 
