@@ -1,13 +1,14 @@
 """Each adapter against stand-ins for its library and for the driver."""
 
 import contextlib
+import queue
 import sys
 import types
 from types import SimpleNamespace
 
 import pytest
 
-from gpumemd.agent import failures, libcuda
+from gpumemd.agent import explainer, failures, libcuda
 from gpumemd.agent.adapters import Adapters, pytorch
 from gpumemd.agent.adapters.pytorch_graphs import GraphPools
 from gpumemd.agent.inventory import Inventory
@@ -81,6 +82,27 @@ def test_the_default_pool_is_read_and_trimmed_without_breaking_a_capture(driver)
     assert pools() == [figures("cuda-default", 80, 30, used_peak_bytes=70, reserved_peak_bytes=90)]
     trim(40)
     assert driver.trims == [(1234, 40)]
+
+
+@pytest.mark.parametrize("errand", ["answer", "record_lines"])
+def test_looking_inside_a_job_breaks_no_capture(errand, driver, load, monkeypatch):
+    modes = queue.Queue()
+
+    def look():
+        modes.put(driver.capture_mode)
+        return []
+
+    core = SimpleNamespace(
+        explain_now=look, PeakRecorder=lambda *_: SimpleNamespace(poll=look), POLL_SECONDS=0.01
+    )
+    monkeypatch.setattr(explainer, "_core", lambda: core)
+    load("torch")
+    inside = explainer.Explainer(print)
+    inside.answer(None, print) if errand == "answer" else inside.record_lines(print)
+    try:
+        assert modes.get(timeout=10) == RELAXED
+    finally:
+        inside.stop()
 
 
 def test_cupy(load):
