@@ -463,7 +463,7 @@ JobEnding = Literal["completed", "failed", "killed", "out_of_memory", "out_of_ho
 class Job:
     """What a job had on this node. Both peaks are peaks of sums. `incidents` are IDs.
 
-    `unwatched_seconds` is the part of its life for which the daemon was down or not yet started.
+    `unwatched_seconds` is the part of its life for which the daemon or its GPU was down.
     """
 
     id: str
