@@ -100,8 +100,8 @@ def test_a_killed_sampler_is_replaced_and_the_figure_says_that_it_may_be_short(g
     [first] = samplers()
     first.kill()
     [second] = wait_for(lambda: samplers() - {first})
-    wait_for(lambda: second.num_threads() > 1 and second.status() == psutil.STATUS_SLEEPING)
     gpu.hold(worker.command_pid, 3 * GIB)
+    wait_for(lambda: second.num_ctx_switches().voluntary > 200)  # It sleeps once a tick, so it is watching.
     report = worker.report()
     assert (report["peak_gpu_bytes"], "may be short" in report["note"]) == (3 * GIB, True)
 
