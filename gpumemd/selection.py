@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from gpumemd.model import Exit, Holder, Incident, Job, Owner, PeakOnGpu
+from gpumemd.model import Exit, Gpu, Holder, Incident, Job, Owner, PeakOnGpu
 from gpumemd.protocol import uuid_key
 
 
@@ -19,6 +19,11 @@ class OnGpu(Protocol):
 
 def uuids_of(places: Iterable[OnGpu]) -> set[str]:
     return {uuid_key(uuid) for each in places for uuid in (each.uuid, getattr(each, "mig_uuid", "")) if uuid}
+
+
+def uuids_within(gpu: Gpu) -> frozenset[str]:
+    """The card's own, and those of its MIG instances."""
+    return frozenset(uuid_key(uuid) for uuid in (gpu.uuid, *(each.uuid for each in gpu.mig)) if uuid)
 
 
 def places_of(ended: Exit) -> Iterable[OnGpu]:

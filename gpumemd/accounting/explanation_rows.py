@@ -17,7 +17,7 @@ from gpumemd.explanation import (
     TensorHolder,
 )
 from gpumemd.model import Incident
-from gpumemd.units import format_bytes
+from gpumemd.units import counted, format_bytes
 
 _PHASES: dict[Phase | None, str] = {
     "forward": " in the forward pass",
@@ -153,7 +153,7 @@ def _holder_row(holder: TensorHolder) -> SizedText:
         what = "a tensor" + (f" of {' x '.join(map(str, holder.shape))}" if holder.shape else "")
         what += " elements" if len(holder.shape or ()) == 1 else ""
     else:
-        what = f"a {holder.kind} of {_count(holder.items, 'item')}"
+        what = f"a {holder.kind} of {counted(holder.items, 'item')}"
     keeps_graphs = holder.graphs >= LEAST_KEPT and not holder.in_pass
     graphs = f" with {holder.graphs} autograd graphs" if keeps_graphs else ""
     return SizedText(holder.size_bytes, f"{holder.name}, {what}{graphs}{_scope(holder.where)}")
@@ -169,11 +169,7 @@ def _line_row(line: LineUsage) -> SizedText:
     if not line.where:
         return SizedText(line.size_bytes, "no line: made in backward, or before recording began")
     function = "" if line.where.function == "<module>" else f" in {line.where.function}"
-    return SizedText(line.size_bytes, f"{line.where}{function}, {_count(line.blocks, 'allocation')}")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    return SizedText(line.size_bytes, f"{line.where}{function}, {counted(line.blocks, 'allocation')}")
 
 
 def _obstacle(obstacle: LinesObstacle | None) -> tuple[str, ...]:

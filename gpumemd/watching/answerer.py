@@ -41,26 +41,28 @@ class Answerer:
         self._sampler: Sampler | None = None
         self._watch: TreeWatch | None = None
         self._error: str | None = None
+        # A signal handler can ask while the call that it interrupted has connected and not yet spoken.
+        self._callers: list[socket.socket] = []
 
     def serve(self, listener: socket.socket) -> None:
-        # A signal handler can ask while the call that it interrupted has connected and not yet spoken.
-        callers: list[socket.socket] = []
         with self._cleanup:
             while True:
-                for ready in wait_for_news([*callers, listener], self._work()):
-                    if ready is not listener:
-                        callers.remove(ready)
-                        if not self._take_request(ready):
-                            return
-                        continue
-                    try:
-                        caller, _ = listener.accept()
-                    except OSError:  # It was shut down, as the parent has gone.
+                for ready in wait_for_news([*self._callers, listener], self._work()):
+                    goes_on = self._accept(ready) if ready is listener else self._take_request(ready)
+                    if not goes_on:
                         return
-                    if peer_of(caller).pid == self._parent:
-                        callers.append(caller)
-                    else:
-                        caller.close()
+
+    def _accept(self, listener: socket.socket) -> bool:
+        """Whether to go on."""
+        try:
+            caller, _ = listener.accept()
+        except OSError:  # It was shut down, as the parent has gone.
+            return False
+        if peer_of(caller).pid == self._parent:
+            self._callers.append(caller)
+        else:
+            caller.close()
+        return True
 
     def _work(self) -> float:
         if not self._watch:
@@ -70,6 +72,7 @@ class Answerer:
 
     def _take_request(self, caller: socket.socket) -> bool:
         """Whether to go on."""
+        self._callers.remove(caller)
         # A caller that was interrupted has hung up, and wants no answer.
         with caller, contextlib.suppress(EOFError, ConnectionError, TimeoutError):
             caller.settimeout(_REQUEST_SECONDS)

@@ -98,7 +98,7 @@ class TreeWatch:
         return self._on_gpu[process].tally.peak_gpu_bytes if process in self._on_gpu else None
 
     def _on(self, gpu: TrackedGpu, uuid: str, is_known: bool) -> GpuPeak:
-        tally = self.job.current_tally()
+        tally = self.job.tally
         in_instances = sum(place.peak_bytes or 0 for place in tally.places.values() if place.uuid == uuid)
         own = highest(
             0 if is_known and not gpu.problem else None, min(in_instances, tally.peak_gpu_bytes or 0) or None

@@ -10,9 +10,9 @@ from fastapi import Depends, Query, Request
 from fastapi.dependencies.models import Dependant
 
 from gpumemd.errors import Refusal
-from gpumemd.model import Gpu, Owner, Snapshot
+from gpumemd.model import Owner, Snapshot
 from gpumemd.protocol import uuid_key
-from gpumemd.selection import Selection
+from gpumemd.selection import Selection, uuids_within
 from gpumemd.web.moments import parse_moment
 
 _TIME = "Unix seconds, an ISO 8601 date or time (the daemon's zone if it has none), or an age such as `2h`."
@@ -36,10 +36,6 @@ async def only_supported_filters(request: Request) -> None:
             raise Refusal(422, f"{name}: a filter may be given only once")
 
 
-def _uuids_within(gpu: Gpu) -> frozenset[str]:
-    return frozenset(uuid_key(uuid) for uuid in (gpu.uuid, *(each.uuid for each in gpu.mig)) if uuid)
-
-
 async def by_gpu(
     request: Request,
     gpu: Annotated[
@@ -52,7 +48,7 @@ async def by_gpu(
     uuid = uuid_key(gpu)
     for card in request.app.state.daemon.snapshot.gpus:
         if card.uuid and uuid_key(card.uuid) == uuid:
-            return Selection(uuids=_uuids_within(card))
+            return Selection(uuids=uuids_within(card))
     if _UUID.fullmatch(uuid) or gpu.strip().upper().startswith("MIG-GPU-"):  # Before R470.
         return Selection(uuids=frozenset([uuid]))
     raise Refusal(404, f"gpu: no GPU has the index or UUID {gpu!r}")
@@ -60,7 +56,7 @@ async def by_gpu(
 
 def with_whole_cards(selection: Selection, snapshot: Snapshot) -> Selection:
     """For records that are kept by card, a MIG instance stands for the card that it is part of."""
-    cards = {uuid_key(gpu.uuid) for gpu in snapshot.gpus if gpu.uuid and selection.uuids & _uuids_within(gpu)}
+    cards = {uuid_key(gpu.uuid) for gpu in snapshot.gpus if gpu.uuid and selection.uuids & uuids_within(gpu)}
     return replace(selection, uuids=selection.uuids | cards)
 
 

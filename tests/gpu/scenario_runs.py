@@ -10,6 +10,7 @@ from pathlib import Path
 from harness import GPUMEMD
 
 SCENARIOS = Path(__file__).with_name("scenarios")
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 BACKENDS = {"native": "", "expandable": "expandable_segments:True", "async": "backend:cudaMallocAsync"}
 
 

@@ -9,6 +9,7 @@ import time
 
 import psutil
 import pytest
+from scenario_runs import TORCHRUN
 
 from gpumemd.injection import python_path
 from gpumemd.units import GIB, MIB
@@ -46,15 +47,10 @@ def test_a_torchrun_job_has_one_true_record_though_the_daemon_was_killed(serve, 
     daemon = serve("--interval", "1s")
     holder = job(f"from benchmarks.cuda_load import Context; Context().allocate({2 * GIB})")
     (scratch / "train.py").write_text(TRAIN)
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-    ]
     launcher = subprocess.Popen(
-        [*torchrun, "train.py"], cwd=scratch, env=os.environ | {"PYTHONPATH": python_path(os.environ)}
+        [sys.executable, *TORCHRUN, "train.py"],
+        cwd=scratch,
+        env=os.environ | {"PYTHONPATH": python_path(os.environ)},
     )
     cleanup.callback(launcher.terminate)
     wait_for(lambda: len([*scratch.glob("*.large")]) == 2, 120)

@@ -8,6 +8,7 @@ import sys
 import time
 
 import pytest
+from scenario_runs import TORCHRUN
 
 from gpumemd.units import GIB, MIB
 from harness import GPUMEMD, gpumemd, wait_for
@@ -121,14 +122,7 @@ def test_run_reports_each_rank_of_torchrun(scratch):
     pytest.importorskip("torch")
     script = scratch / "rank.py"
     script.write_text(f"import torch; torch.empty({GIB}, dtype=torch.uint8, device='cuda')")
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-    ]
-    result = gpumemd("run", "--json", scratch / "report", "--", *torchrun, script)
+    result = gpumemd("run", "--json", scratch / "report", "--", sys.executable, *TORCHRUN, script)
     print(result.stderr)
     report = json.loads((scratch / "report").read_text())
     ranks = [process for process in report["processes"] if process["name"] == "rank.py"]

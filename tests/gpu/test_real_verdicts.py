@@ -8,14 +8,13 @@ import importlib.util
 from types import SimpleNamespace
 
 import pytest
-from scenario_runs import Run
+from scenario_runs import TORCHRUN, Run
 
 from harness import Daemon, wait_for
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(180)]
 
 OWN = {"own_growth", "too_large"}
-TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 SMALL_FRACTION = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.1"}
 SCRIPTS = {
     "finder": (["whole_card", "finder"], {}),

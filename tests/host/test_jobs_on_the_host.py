@@ -112,10 +112,10 @@ def test_a_title_that_is_set_late_is_shown(table, job):
 BATCHES = "[mmap.mmap(-1, 1 << 20).write(bytes(1 << 20)) for _ in range(120)]"  # As a DataLoader's worker.
 
 
-@pytest.mark.parametrize("work", ["pass", "own = b'y' * (60 << 20)", "held[::4096] = held[::4096]"])
-def test_shared_pages_are_counted_once(work, launch, table):
+def wait_for_estimate(launch, table, work, most_times_pss):
+    """Of a parent that holds 100 MiB, and four forked children that have each done this work."""
     code = f"""
-        import os
+        import mmap, os
         held = bytearray(b"x" * {100 * MIB})
         for _ in range(4):
             if not os.fork():
@@ -126,25 +126,20 @@ def test_shared_pages_are_counted_once(work, launch, table):
     parent, pids = launch(code, 5)
     [process] = on_gpu(table, [parent.pid])
     pss = sum(psutil.Process(pid).memory_full_info().pss for pid in pids)
-    wait_for(lambda: table.refresh([process], []) or 0.9 * pss < process.job.memory_bytes < 1.3 * pss)
+    wait_for(
+        lambda: table.refresh([process], []) or 0.9 * pss < process.job.memory_bytes < most_times_pss * pss
+    )
+
+
+@pytest.mark.parametrize("work", ["pass", "own = b'y' * (60 << 20)", "held[::4096] = held[::4096]"])
+def test_shared_pages_are_counted_once(work, launch, table):
+    wait_for_estimate(launch, table, work, most_times_pss=1.3)
 
 
 @pytest.mark.parametrize("copied", [0, 50 * MIB])
 def test_workers_that_fault_for_each_batch_have_not_copied_their_parent(copied, launch, table):
-    code = f"""
-        import mmap, os
-        held = bytearray(b"x" * {100 * MIB})
-        for _ in range(4):
-            if not os.fork():
-                held[:{copied}:4096] = held[:{copied}:4096]
-                {BATCHES}
-                break
-        {STAY}
-    """
-    parent, pids = launch(code, 5)
-    [process] = on_gpu(table, [parent.pid])
-    pss = sum(psutil.Process(pid).memory_full_info().pss for pid in pids)
-    wait_for(lambda: table.refresh([process], []) or 0.9 * pss < process.job.memory_bytes < 1.5 * pss)
+    work = f"held[:{copied}:4096] = held[:{copied}:4096]; {BATCHES}"
+    wait_for_estimate(launch, table, work, most_times_pss=1.5)
 
 
 @pytest.mark.parametrize(("ending", "status"), [("sys.exit(3)", 3), ("os.kill(os.getpid(), 9)", 137)])

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 
+from gpumemd.accounting.job_wording import HOST_MEASURES
 from gpumemd.cli.explanation_text import failure_lines, process_lines
 from gpumemd.cli.run.report import RunJson
 from gpumemd.cli.text import SIMULATED, printable, size_or_dash
 from gpumemd.model import Incident
 
-_MEASURES = {"estimate": "shared pages counted once"}
 _LEVELS = "▁▂▃▄▅▆▇█"
 _SPARK_CELLS = 60
 _MOST_HOST_ONLY_ROWS = 5
@@ -42,9 +42,8 @@ def _totals(report: RunJson) -> Iterator[str]:
         yield fact(
             "peak live memory", f"{size_or_dash(report['peak_live_bytes'])} (in pools, without their cache)"
         )
-    measure = _MEASURES.get(
-        report["host_measure"], f"{report['host_measure'].upper()}, summed over the processes"
-    )
+    kind = report["host_measure"]
+    measure = HOST_MEASURES[kind] if kind == "estimate" else f"{kind.upper()}, summed over the processes"
     yield fact("peak host memory", f"{size_or_dash(report['peak_host_bytes'])} ({measure})")
     for each in report["gpus"]:
         if each["peak_bytes"]:

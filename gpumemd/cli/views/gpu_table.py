@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from gpumemd.accounting.rows import ViewSnapshot, mig_places
-from gpumemd.cli.text import counted, percent_or_dash, size_or_dash
+from gpumemd.cli.text import percent_or_dash, size_or_dash
 from gpumemd.cli.views.bar import bar
 from gpumemd.cli.views.layout import Column, StyledLine, paragraph, size_cell, styled, table
 from gpumemd.cli.views.process_table import process_name
 from gpumemd.model import Gpu, GpuMemory
-from gpumemd.units import format_duration
+from gpumemd.units import counted, format_duration
 
 _COLUMNS = [
     Column("GPU"),

@@ -1,12 +1,11 @@
 """The lines of `gpumemd incidents`."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from gpumemd.accounting.wording import CAUSES, KINDS, ROLES, KindWording
 from gpumemd.cli.explanation_text import failure_lines
-from gpumemd.cli.text import SIMULATED, or_dash, owner_or_dash, size_or_dash
+from gpumemd.cli.text import SIMULATED, local_time, or_dash, owner_or_dash, size_or_dash
 from gpumemd.cli.views.layout import Column, StyledLine, paragraph, styled, table
 from gpumemd.model import Holder, Incident
 
@@ -28,10 +27,6 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 _SPARK_CELLS, _SECONDS_PER_CELL = 20, 3
 
 
-def _when(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
-
-
 def _kind(incident: Incident) -> KindWording:
     outcome = {True: "fatal", False: "caught", None: ""}[incident.fatal]
     return KINDS.get(f"{incident.kind} {outcome}", KINDS[incident.kind])
@@ -46,7 +41,7 @@ def listing(incidents: Sequence[Incident], width: int) -> Iterator[StyledLine]:
     rows = [
         [
             styled(incident.id, "bold"),
-            styled(_when(incident.time)),
+            styled(local_time(incident.time)),
             styled(_kind(incident).name, _colour(incident)),
             styled(or_dash(incident.gpu)),
             styled(str(incident.count)),
@@ -73,12 +68,12 @@ def account(incident: Incident, daemon_url: str, width: int) -> Iterator[StyledL
     yield from _explanation(incident, width)
     yield from paragraph(incident.advice or "", width, "cyan")
     yield []
-    repeats = f", {incident.count} times until {_when(incident.last_time)}" if incident.count > 1 else ""
+    repeats = f", {incident.count} times until {local_time(incident.last_time)}" if incident.count > 1 else ""
     used, capacity, free = map(
         size_or_dash, (incident.used_bytes, incident.capacity_bytes, incident.free_bytes)
     )
     facts = {
-        "Time": _when(incident.time) + repeats,
+        "Time": local_time(incident.time) + repeats,
         "GPU": "  ".join(str(name) for name in (incident.gpu, incident.uuid) if name is not None) or "-",
         "MIG": incident.mig_uuid,
         "Outcome": _kind(incident).outcome,

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from gpumemd.cli.text import counted, printable
+from gpumemd.cli.text import printable
 from gpumemd.cli.views.job_list import job_list
 from gpumemd.cli.views.job_report import job_report
 from gpumemd.cli.views.layout import open_console, show, width_of
@@ -14,6 +14,7 @@ from gpumemd.cli.views.nodes import Answer, all_records, node_data, print_json, 
 from gpumemd.cli.views.remote import RemoteDaemon
 from gpumemd.cli.views.whole_job import WholeJob, latest_first, latest_job
 from gpumemd.model import Incident, Job
+from gpumemd.units import counted
 
 _POLL_SECONDS = 0.5
 _MOST_RECORDS = 100  # Of one name on one node.

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from gpumemd.accounting.job_wording import HOST_MEASURES
-from gpumemd.cli.text import SIMULATED, counted, job_label, local_time, or_dash, percent_or_dash, size_or_dash
+from gpumemd.cli.text import SIMULATED, job_label, local_time, or_dash, percent_or_dash, size_or_dash
 from gpumemd.cli.views.bar import bar_of, legend
 from gpumemd.cli.views.incident_text import listing
 from gpumemd.cli.views.job_list import hours, state_cell
@@ -22,7 +22,7 @@ from gpumemd.cli.views.layout import (
 from gpumemd.cli.views.nodes import Answer
 from gpumemd.cli.views.whole_job import WholeJob
 from gpumemd.model import Incident, Job, JobGpu, JobProcess
-from gpumemd.units import format_duration
+from gpumemd.units import counted, format_duration
 
 _MOST_PROCESSES = 16
 _MOST_INCIDENTS = 5

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from gpumemd.accounting.rows import ViewSnapshot, mig_places
 from gpumemd.model import Gpu, Owner
 from gpumemd.protocol import uuid_key
-from gpumemd.selection import OnGpu, uuids_of
+from gpumemd.selection import OnGpu, uuids_of, uuids_within
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Narrowing:
         workloads = {each.owner.workload() for each in processes}
         return replace(
             snapshot,
-            gpus=tuple(gpu for gpu in snapshot.gpus if not self.gpus or uuids & _uuids_within(gpu)),
+            gpus=tuple(gpu for gpu in snapshot.gpus if not self.gpus or uuids & uuids_within(gpu)),
             rows=tuple(
                 row for row in snapshot.rows or () if is_on([row]) and self._wants(row.owner, row.job_id)
             ),
@@ -64,8 +64,4 @@ class Narrowing:
         wanted = {uuid_key(name) for name in self.gpus}
         wanted |= {uuid_key(uuid) for uuid, place in mig_places(gpus).items() if uuid and place in wanted}
         cards = (gpu for gpu in gpus if wanted & {str(gpu.gpu), uuid_key(gpu.uuid or "")})
-        return wanted.union(*map(_uuids_within, cards))
-
-
-def _uuids_within(gpu: Gpu) -> set[str]:
-    return {uuid_key(uuid) for uuid in (gpu.uuid, *(each.uuid for each in gpu.mig)) if uuid}
+        return wanted.union(*map(uuids_within, cards))

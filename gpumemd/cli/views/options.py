@@ -27,13 +27,13 @@ def _parse_url(text: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{port}{quote(parts.path.rstrip('/'), safe='/%:')}"
 
 
-def _parse_id(text: str) -> str:
+def _not_empty(text: str) -> str:
     if not text:
         raise ValueError("it is empty")
     return text
 
 
-RECORD_ID = Parsed("id", _parse_id)
+RECORD_ID, _FILTER = Parsed("id", _not_empty), Parsed("text", _not_empty)
 
 
 def _only_one(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> str | None:
@@ -63,16 +63,9 @@ def view_options(command: Command) -> Command:
     return as_json(_connection_options(command, "A daemon's address. Repeat it for several nodes."))
 
 
-def _not_empty(text: str) -> str:
-    if not text:
-        raise ValueError("it is empty")
-    return text
-
-
 def _filter(flag: str, help: str, metavar: str | None = None) -> Callable[[Command], Command]:
     """The daemon checks its value."""
-    kind = Parsed("text", _not_empty)
-    return click.option(flag, type=kind, multiple=True, callback=_only_one, help=help, metavar=metavar)
+    return click.option(flag, type=_FILTER, multiple=True, callback=_only_one, help=help, metavar=metavar)
 
 
 def record_filters(command: Command) -> Command:

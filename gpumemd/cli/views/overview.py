@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpumemd.accounting.rows import ViewSnapshot
 from gpumemd.accounting.wording import STORE_DOWN
-from gpumemd.cli.text import SIMULATED, counted, local_time, size_or_dash
+from gpumemd.cli.text import SIMULATED, local_time, size_or_dash
 from gpumemd.cli.views.bar import legend
 from gpumemd.cli.views.gpu_table import gpu_remarks, gpu_table
 from gpumemd.cli.views.layout import StyledLine, paragraph, styled
@@ -14,6 +14,7 @@ from gpumemd.cli.views.narrowing import Narrowing
 from gpumemd.cli.views.nodes import Answer, Survey
 from gpumemd.cli.views.orders import RowOrder
 from gpumemd.cli.views.process_table import NodeRow, process_table
+from gpumemd.units import counted
 
 _GRACE_SECONDS = 2
 _ALARM = "bold white on red"
