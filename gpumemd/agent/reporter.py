@@ -28,7 +28,8 @@ Item = TypeVar("Item")
 class Reporter:
     def __init__(self, name: str | None, allow_trim: bool) -> None:
         self.name, self.allow_trim = name, allow_trim
-        self.closed = self.announced = self._is_last = False
+        self.closed = self.announced = False
+        self._last: Bell | None = None  # Of the caller that waits for what may be the last report.
         self.ending: Json | None = None
         self.inventory = Inventory(self.complain)
         self.explainer = Explainer(self.complain)
@@ -74,9 +75,9 @@ class Reporter:
         self._replies.extend((link, event) for link in links)
         self._alarm.ring()
 
-    def report_now(self, seconds: float = _FAILURE_WAIT_SECONDS) -> None:
+    def report_now(self, seconds: float = _FAILURE_WAIT_SECONDS, bell: Bell | None = None) -> None:
         """The agent's thread does the reading: the caller may hold a lock that a pool's `read` takes."""
-        self._waiting.append(sent := Bell())
+        self._waiting.append(sent := bell or Bell())
         if not self.wake():
             self._reading = self.inventory.read(added=False)
         elif sent.wait(seconds):
@@ -98,10 +99,10 @@ class Reporter:
         """Send a report that may be the last, and so tells the ending if that is known."""
         try:
             self.explainer.send_last_lines()
-            self._is_last = True
-            self.report_now(_EXIT_WAIT_SECONDS)
+            self._last = Bell()
+            self.report_now(_EXIT_WAIT_SECONDS, self._last)
         finally:
-            self._is_last = False
+            self._last = None
 
     def close(self) -> None:
         if self.closed:
@@ -174,6 +175,8 @@ class Reporter:
         self._reading = self.inventory.read()
         self._send(_drain(self._failures, count))
         self._flush(_EXIT_WAIT_SECONDS)
+        if self._last in waiting:  # Its caller may wake late, and the exit would cut a repeat short.
+            self._last = None
         for sent in waiting:
             sent.ring()
 
@@ -210,7 +213,7 @@ class Reporter:
                 if failure.fatal
             ]
             reports = reports or [self._state(reading)]
-            if self._is_last and self.ending is not None:
+            if self._last and self.ending is not None:
                 reports[-1]["ending"] = self.ending
             for link in self._links:
                 for report in reports:
