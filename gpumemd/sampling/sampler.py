@@ -6,11 +6,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from gpumemd.sampling.children.heartbeat import Heartbeat
+from gpumemd.sampling.children.heartbeat import DEADLINE_CELL, GPU_CELL, NO_GPU, Heartbeat
 from gpumemd.sampling.nvml.device import Device
 from gpumemd.sampling.nvml.driver import Driver, GpuError, is_forbidden
-from gpumemd.sampling.nvml.sensors import SensorReader
-from gpumemd.sampling.nvml.watcher import ListBudget, Watcher
+from gpumemd.sampling.open_gpu import OpenGpu
 from gpumemd.sampling.readings import (
     Assignment,
     DriverStarted,
@@ -24,48 +23,16 @@ from gpumemd.sampling.readings import (
     SamplerError,
     Xid,
 )
-from gpumemd.units import MIB
 
 T = TypeVar("T")
 
-SLOW_SECONDS = 5.0
-COSTLY_SECONDS = 20.0
+Listen = Callable[[float], object]
+"""Sleeps for so many seconds, unless it hears something first. Then it returns a true value."""
+
 _HEADROOM_SECONDS = 0.012  # No read is started when the next tick is closer than this.
 
 # Nobody can allocate on an empty GPU without making a context first, which shows for longer than these ticks.
 _TICKS_OF_REST = 5
-_LESS_THAN_A_CONTEXT = 32 * MIB
-_EMPTY_SECONDS = 5.0
-
-
-class _OpenGpu:
-    """One GPU with its readers. `phase` (0 to 1) staggers the costly reads of different GPUs."""
-
-    def __init__(self, device: Device, phase: float, assignment: Assignment) -> None:
-        self.device = device
-        self.watcher = Watcher(device, ListBudget() if assignment.frugal else None)
-        self.sensors = SensorReader(device) if assignment.sensors else None
-        self._known_pids: frozenset[int] = frozenset()
-        self.is_resting = False
-        self._changed_at = time.monotonic()
-        self._phase = phase
-        self._last_turns: dict[float, int] = {}
-
-    def note_change(self, change: Level) -> bool:
-        """Returns whether a process has arrived."""
-        self.is_resting, self._changed_at = False, change.time
-        earlier, self._known_pids = self._known_pids, frozenset(change.processes or ())
-        return not self._known_pids <= earlier
-
-    def rest_if_long_empty(self) -> None:
-        level = self.watcher.level
-        is_empty = level.processes == {} and level.used is not None and level.used < _LESS_THAN_A_CONTEXT
-        self.is_resting = is_empty and time.monotonic() - self._changed_at > _EMPTY_SECONDS
-
-    def is_due(self, period: float) -> bool:
-        turn = int(time.monotonic() / period + self._phase)
-        due, self._last_turns[period] = self._last_turns.get(period) != turn, turn
-        return due
 
 
 class Sampler:
@@ -81,7 +48,7 @@ class Sampler:
             heartbeat,
         )
         self.is_spent = False
-        self._gpus: list[_OpenGpu] = []
+        self._gpus: list[OpenGpu] = []
         self._changes: list[Level] = []
         self._errors: set[str] = set()
         self._has_newcomers = False
@@ -96,16 +63,9 @@ class Sampler:
 
     def work(self) -> float:
         """Do what is due. Returns the seconds until more is."""
-        interval, watch_interval, now = (
-            self._assignment.interval,
-            self._assignment.watch_interval,
-            time.monotonic(),
-        )
+        interval, now = self._assignment.interval, time.monotonic()
         if now >= self._next_tick:
             self._tick(now, everywhere=now >= self._end_of_rest)
-            self._next_tick = max(self._next_tick + watch_interval, now + watch_interval / 2)
-            if self._all_rest:
-                self._next_tick = self._end_of_rest
         if self._steps is None and now >= self._next_sample:
             self._steps = self._sample()
             self._next_sample = max(self._next_sample + interval, now + interval / 2)
@@ -114,9 +74,55 @@ class Sampler:
                 self._steps, self.is_spent = None, not self._gpus or self._driver.has_changed()
             elif self._next_tick - time.monotonic() < _HEADROOM_SECONDS:
                 break
-        pause = (
-            self._next_tick if self._steps else min(self._next_tick, self._next_sample)
-        ) - time.monotonic()
+        return self._pause_until(self._next_work)
+
+    @property
+    def _next_work(self) -> float:
+        return self._next_tick if self._steps else min(self._next_tick, self._next_sample)
+
+    def wait(self, listen: Listen) -> bool:
+        """Until there is work, or `listen` has heard something. Returns whether it has."""
+        if self._steps is None and self._pass_ticks(listen):
+            return True
+        return bool(listen(self._pause_until(self._next_work)))
+
+    def _pass_ticks(self, listen: Listen) -> bool:
+        """Do the ticks up to the next sample, for as long as they are on time and all alike.
+
+        They are most of our time. After each sleep the processor's caches are so cold that one call of a
+        Python function adds a fifth to a tick. So while nothing changes, this makes none.
+        """
+        gpus, all_rest = self._gpus, self._all_rest
+        due = [gpu for gpu in gpus if all_rest or not gpu.is_resting]
+        until = self._next_sample if due == gpus else min(self._next_sample, self._end_of_rest)
+        step = self._assignment.watch_interval * (_TICKS_OF_REST if all_rest else 1)
+        probes = [gpu.probe() for gpu in due]
+        heartbeat, patience, clock = self._heartbeat.cells, self._assignment.patience, time.monotonic
+        tick, last_look, longest_gap = self._next_tick, self._last_look, self._longest_gap
+        try:
+            while tick < until and (pause := tick - clock()) > 0:
+                heartbeat[GPU_CELL], heartbeat[DEADLINE_CELL] = NO_GPU, tick + patience
+                if listen(pause):
+                    return True
+                now = clock()
+                for index, (read_memory, handle, buffer, unchanged) in probes:
+                    heartbeat[GPU_CELL] = index
+                    if read_memory(handle, buffer) or buffer.raw != unchanged:
+                        if all_rest:
+                            return False
+                        self._look_at(due)
+                        probes = [gpu.probe() for gpu in due]
+                        until = until if self._gpus is gpus else now  # One has failed.
+                        break
+                if now - last_look > longest_gap and not all_rest:
+                    longest_gap = now - last_look
+                tick, last_look = tick + step, now
+            return False
+        finally:
+            self._next_tick, self._last_look, self._longest_gap = tick, last_look, longest_gap
+
+    def _pause_until(self, when: float) -> float:
+        pause = max(when - time.monotonic(), 0)
         self._heartbeat.promise(pause + self._assignment.patience)
         return pause
 
@@ -136,7 +142,7 @@ class Sampler:
         try:
             device = Device(self._driver, index)
             identity = device.identity()
-            gpu = _OpenGpu(device, index / self._driver.gpu_count, self._assignment)
+            gpu = OpenGpu(device, index / self._driver.gpu_count, self._assignment)
             obstacle = device.enable_accounting() if self._assignment.enable_accounting else None
         except GpuError as error:
             forbidden = Notice(f"GPU {index} is left out, as this process may not open it")
@@ -148,16 +154,15 @@ class Sampler:
             self._send(Notice(f"cannot switch on accounting mode for GPU {index}: {obstacle}"))
 
     def _tick(self, now: float, everywhere: bool = True) -> None:
-        if not self._all_rest:
-            self._longest_gap = max(self._longest_gap, now - self._last_look)
-        self._last_look, self._all_rest = now, True
         if everywhere:
             self._end_of_rest = now + _TICKS_OF_REST * self._assignment.watch_interval
+        self._look_at([gpu for gpu in self._gpus if everywhere or not gpu.is_resting])
+        self._plan_next_tick(now, all(gpu.is_resting for gpu in self._gpus))
+
+    def _look_at(self, gpus: list[OpenGpu]) -> None:
         falls: list[Level] = []
         rises: list[Level] = []
-        for gpu in self._gpus:
-            if gpu.is_resting and not everywhere:
-                continue
+        for gpu in gpus:
             self._heartbeat.enter(gpu.device.index)
             earlier = gpu.watcher.level
             try:
@@ -166,60 +171,52 @@ class Sampler:
                     self._has_newcomers |= gpu.note_change(change)
             except Exception as error:
                 self._handle(gpu, error)
-            self._all_rest &= gpu.is_resting
         # Falls first, or memory that moved from one GPU to another would be counted on both.
         self._changes += falls + rises
         if self._has_newcomers:  # The parent must read a newcomer's name while it lives.
             self._flush()
 
+    def _plan_next_tick(self, now: float, all_rest: bool) -> None:
+        """After a look, which may have come before its time."""
+        step = self._assignment.watch_interval
+        if not self._all_rest and now - self._last_look > self._longest_gap:
+            self._longest_gap = now - self._last_look
+        if all_rest and step:
+            self._next_tick = self._end_of_rest = now + _TICKS_OF_REST * step
+        elif self._all_rest and step:
+            self._next_tick = now + step
+        elif now >= self._next_tick:
+            self._next_tick = max(self._next_tick + step, now + step / 2)
+        self._last_look, self._all_rest = now, all_rest
+
     def _sample(self) -> Iterator[bool]:
         """One full sample, which yields wherever the watcher may cut in."""
         for gpu in self._gpus:
-            if gpu.sensors and gpu.is_due(COSTLY_SECONDS):
-                self._attempt(gpu, lambda gpu: gpu.sensors.refresh_costly() if gpu.sensors else None)
+            if self._attempt(gpu, OpenGpu.read_costly):
                 yield True
-        was_resting = self._all_rest
         self._tick(time.monotonic())
         readings = []
         for gpu in self._gpus:
             readings.append((gpu, self._attempt(gpu, self._read)))
             yield True
-        if was_resting and not all(gpu.is_resting for gpu in self._gpus):
-            self._next_tick = time.monotonic()
+        if self._all_rest and not all(gpu.is_resting for gpu in self._gpus):
+            self._plan_next_tick(self._last_look, all_rest=False)
         self._flush()
         live = [reading for gpu, reading in readings if reading and gpu in self._gpus]
         self._send(Sample(live, self._last_look, self._longest_gap))
         self._longest_gap = 0.0
         self._errors.clear()
 
-    def _read(self, gpu: _OpenGpu) -> GpuReading:
-        device, assignment = gpu.device, self._assignment
-        if gpu.is_due(SLOW_SECONDS):
-            device.find_mig_instances()
-            if gpu.sensors:
-                gpu.sensors.refresh_slow_changing()
-        memory = device.memory()
-        if change := gpu.watcher.look_closely(memory.used if memory else None):
-            self._changes.append(change)
-            self._has_newcomers |= gpu.note_change(change)
-        if assignment.frugal and assignment.watch_interval:
-            gpu.rest_if_long_empty()
-        level = gpu.watcher.level
-        pids = level.processes or {}
-        reading = GpuReading(
-            level,
-            memory,
-            device.unified,
-            gpu.sensors.read() if gpu.sensors else {},
-            device.utilization(pids, max(assignment.interval, 1.0)) if assignment.utilization else {},
-            device.lifetime_peaks(pids),
-            device.mig(),
-            device.is_numa_node,
-        )
+    def _read(self, gpu: OpenGpu) -> GpuReading:
+        reading = gpu.read(self._keep_change)
         self._send_xids(gpu)
         return reading
 
-    def _attempt(self, gpu: _OpenGpu, read: Callable[[_OpenGpu], T]) -> T | None:
+    def _keep_change(self, gpu: OpenGpu, change: Level) -> None:
+        self._changes.append(change)
+        self._has_newcomers |= gpu.note_change(change)
+
+    def _attempt(self, gpu: OpenGpu, read: Callable[[OpenGpu], T]) -> T | None:
         if gpu not in self._gpus:
             return None
         self._heartbeat.promise(self._assignment.patience)
@@ -230,7 +227,7 @@ class Sampler:
             self._handle(gpu, error)
             return None
 
-    def _handle(self, gpu: _OpenGpu, error: Exception) -> None:
+    def _handle(self, gpu: OpenGpu, error: Exception) -> None:
         if isinstance(error, GpuError):
             self._gpus = [other for other in self._gpus if other is not gpu]
             self._send_xids(gpu)  # They often name the cause.
@@ -240,7 +237,7 @@ class Sampler:
             self._errors.add(repr(error))
             self._send(SamplerError("".join(traceback.format_exception(error))))
 
-    def _send_xids(self, gpu: _OpenGpu) -> None:
+    def _send_xids(self, gpu: OpenGpu) -> None:
         for code in gpu.sensors.new_xids() if gpu.sensors else ():
             self._flush()
             self._send(Xid(gpu.device.uuid, code))

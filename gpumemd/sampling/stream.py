@@ -1,11 +1,14 @@
 """The sampler of the daemon and of `run`, which sends its parent all that it reads."""
 
 import contextlib
+import select
 import socket
 import traceback
+from functools import partial
 from typing import Any
 
-from gpumemd.sampling.children.channel import Channel, wait_for_news
+from gpumemd.heap import release_free_memory
+from gpumemd.sampling.children.channel import Channel
 from gpumemd.sampling.children.heartbeat import Heartbeat
 from gpumemd.sampling.nvml.driver import Driver, DriverError
 from gpumemd.sampling.readings import DriverFailed, SampleNow, SamplerError
@@ -16,17 +19,18 @@ def stream(api: Any, line: socket.socket) -> None:
     """Until the parent closes the line, or a fresh NVML is needed."""
     channel = Channel(line)
     assignment, heartbeat_descriptor = channel.receive()
+    news = select.epoll()  # Unlike `select`, it is not told of the line again before each sleep.
+    news.register(line, select.EPOLLIN)
+    listen = partial(news.poll, maxevents=1)
     try:
         with contextlib.closing(Driver(api)) as driver:
             sampler = Sampler(driver, assignment, channel.send, Heartbeat(heartbeat_descriptor))
+            sampler.work()
+            release_free_memory()
             while not sampler.is_spent:
-                pause = sampler.work()
-                if (
-                    not sampler.is_spent
-                    and wait_for_news([line], pause)
-                    and isinstance(channel.receive(), SampleNow)
-                ):
+                if sampler.wait(listen) and isinstance(channel.receive(), SampleNow):
                     sampler.sample_now()
+                sampler.work()
     except DriverError as error:
         channel.send(error.failure)
     except (EOFError, ConnectionError):

@@ -10,6 +10,7 @@ import pynvml
 import pytest
 
 from gpumemd.sampling.nvml import calls
+from gpumemd.sampling.nvml import sensors as sensors_module
 from gpumemd.sampling.nvml.device import Device
 from gpumemd.sampling.nvml.sensors import SensorReader
 from gpumemd.sampling.nvml.watcher import Watcher
@@ -117,6 +118,26 @@ def test_a_junk_sample_is_not_idleness(node, gpu):
     assert opened(node).utilization([7, 8, 9], 1) == {8: 0.4, 9: 0.0}
     gpu.hold(0, 0, busy=30)  # Whose work this is, nobody knows.
     assert opened(node).utilization([7, 8, 9], 1) == {8: 0.4}
+
+
+def test_an_idle_gpu_spares_the_read_of_utilization_only_once_that_showed_nobody_busy(node, gpu):
+    gpu.hold(7, GIB, busy=40)
+    device = opened(node)
+    assert device.utilization([7], 1, was_idle=True) == {7: 0.4}
+    gpu.hold(7, GIB)
+    assert device.utilization([7], 1, was_idle=True) == {7: 0.0}
+    gpu.hold(7, GIB, busy=40)
+    assert device.utilization([7, 8], 1, was_idle=True) == {7: 0.0, 8: 0.0}
+    assert device.utilization([7], 1, was_idle=False) == {7: 0.4}
+
+
+@pytest.mark.parametrize(("gpm", "busy", "expected"), [(True, 0, True), (True, 1, False), (False, 0, False)])
+def test_only_gpm_shows_that_a_gpu_did_no_work(node, gpm, busy, expected, monkeypatch):
+    monkeypatch.setattr(sensors_module._Gpm, "_SHORTEST_SPAN", 0)
+    node.add_gpu(gpm=gpm).hold(7, GIB, busy=busy)
+    reader = SensorReader(opened(node))
+    reader.read()
+    assert sensors_module.show_no_work(reader.read()) is expected
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 256, 300])

@@ -3,14 +3,17 @@
 import itertools
 from types import SimpleNamespace
 
+import pynvml
 import pytest
 
+from gpumemd.sampling import open_gpu as open_gpu_module
 from gpumemd.sampling import sampler as sampler_module
 from gpumemd.sampling.children.heartbeat import Heartbeat
 from gpumemd.sampling.nvml import device as device_module
+from gpumemd.sampling.nvml import list_budget
 from gpumemd.sampling.nvml import watcher as watcher_module
 from gpumemd.sampling.nvml.driver import Driver
-from gpumemd.sampling.readings import Assignment, Levels, Sample
+from gpumemd.sampling.readings import Assignment, GpuFailed, Levels, Sample
 from gpumemd.simulator.nvml import SimulatedNvml
 from gpumemd.simulator.procfs import procfs_of
 from gpumemd.units import GIB, MIB
@@ -24,25 +27,27 @@ CONTEXT = 518 * MIB
 def watch(node, gpu, monkeypatch):
     """Starts a sampler, whose `run` lets seconds pass and returns the times at which it woke."""
     clock = SimpleNamespace(now=1000.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(sampler_module, "time", clock)
-    monkeypatch.setattr(watcher_module, "time", clock)
+    for module in (sampler_module, open_gpu_module, watcher_module, list_budget):
+        monkeypatch.setattr(module, "time", clock)
 
     def start():
-        messages, due = [], clock.now
+        messages = []
         assignment = Assignment(1, 0.02, False, 3, frugal=True)
         sampler = sampler_module.Sampler(
             Driver(SimulatedNvml(str(node.directory))), assignment, messages.append, Heartbeat()
         )
 
         def run(seconds):
-            nonlocal due
             end, woke = clock.now + seconds, []
-            while due <= end:
-                clock.now = due
-                woke.append(due)
-                due += max(sampler.work(), 1e-6)
-            clock.now = end
-            return woke
+
+            def sleep(pause):
+                clock.now = min(clock.now + pause + 1e-6, end)
+                woke.append(clock.now)
+                return clock.now == end
+
+            while not sampler.wait(sleep):
+                sampler.work()
+            return woke[:-1]
 
         return SimpleNamespace(run=run, messages=messages)
 
@@ -80,6 +85,29 @@ def test_a_first_allocation_is_seen_whenever_its_context_comes(beside_a_busy_gpu
         gpu.release(pid)
         levels = [level for each in sampler.messages if isinstance(each, Levels) for level in each[0]]
         assert {pid: CONTEXT + GIB} in [level.processes for level in levels]
+
+
+def test_every_spike_is_seen_between_quiet_ticks(node, gpu, watch):
+    gpu.hold(1, CONTEXT)
+    node.add_gpu().hold(2, CONTEXT)
+    sampler, sizes = watch(), range(GIB, GIB + 60 * MIB, MIB)
+    for size in sizes:
+        sampler.run(0.313)
+        gpu.hold(1, size)
+        sampler.run(0.021)
+        gpu.hold(1, CONTEXT)
+    sampler.run(1)
+    levels = [level for each in sampler.messages if isinstance(each, Levels) for level in each.changes]
+    assert {level.processes.get(1) for level in levels} >= set(sizes)
+
+
+def test_a_gpu_that_is_lost_between_samples_is_told_of_at_the_next_tick(gpu, watch):
+    gpu.hold(1, CONTEXT)
+    sampler = watch()
+    sampler.run(2.1)
+    gpu.fail(pynvml.NVML_ERROR_GPU_IS_LOST)
+    sampler.run(0.03)
+    assert isinstance(sampler.messages[-1], GpuFailed)
 
 
 def test_process_usage_gives_the_utilization_of_the_last_second(node, gpu, monkeypatch):

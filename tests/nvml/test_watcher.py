@@ -5,8 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpumemd.sampling.nvml import list_budget
 from gpumemd.sampling.nvml import watcher as watcher_module
-from gpumemd.sampling.nvml.watcher import ListBudget, Watcher
+from gpumemd.sampling.nvml.list_budget import ListBudget
+from gpumemd.sampling.nvml.watcher import Watcher
 from gpumemd.units import GIB, MIB
 
 OVERHEAD = 9 * MIB
@@ -34,6 +36,7 @@ class ScriptedDevice:
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(watcher_module, "time", clock)
+    monkeypatch.setattr(list_budget, "time", clock)
     return clock
 
 
@@ -75,6 +78,15 @@ def test_a_full_sample_asks_the_empty_lists_when_memory_is_unexplained_and_now_a
     assert device.lists == [False, True]
     device.graphics[2] = MIB
     assert watcher.look_closely(device.used()).processes == {1: GIB, 2: MIB}
+
+
+@pytest.mark.parametrize(("processes", "seconds"), [(16, 1), (17, 5)])
+def test_memory_that_changes_hands_unseen_is_found_by_a_full_sample(clock, processes, seconds):
+    device, watcher = settled(dict.fromkeys(range(processes), GIB), ListBudget())
+    device.sizes |= {0: GIB - MIB, 1: GIB + MIB}
+    while not watcher.look_closely(device.used()) and clock.now < 10:
+        clock.now += 1
+    assert (watcher.level.processes, max(clock.now, 1), len(device.lists)) == (device.sizes, seconds, 1)
 
 
 class TestManyProcessesThatKeepAllocating:
@@ -121,11 +133,19 @@ class TestManyProcessesThatKeepAllocating:
         self.device.sizes[4] += 258 * MIB
         assert self.watcher.look().processes == self.device.sizes
 
-    def test_a_small_change_gets_its_list_later(self):
+    def test_a_total_that_ran_ahead_of_its_list_is_explained_by_the_next_sample(self):
+        self.watcher.look_closely(self.device.used())
+        self.device.unlisted += 128 * MIB
+        self.watcher.look()
+        self.device.unlisted, self.device.sizes[1] = OVERHEAD, GIB + 128 * MIB
+        self.watcher.look()
+        self.watcher.look_closely(self.device.used())
+        assert self.watcher.level.processes == self.device.sizes
+
+    def test_a_small_change_gets_its_list_with_the_next_sample(self):
         self.device.sizes[1] += MIB
         self.watcher.look()
-        self.clock.now += 2
-        self.watcher.look()
+        self.watcher.look_closely(self.device.used())
         assert (self.watcher.level.processes, self.watcher.level.unattributed) == (
             self.device.sizes,
             OVERHEAD,

@@ -6,14 +6,15 @@ import os
 import time
 
 _SIZE = 16
-_NO_GPU = -1
+GPU_CELL, DEADLINE_CELL = 0, 1
+NO_GPU = -1
 
 
 class Heartbeat:
     """With no descriptor, nobody listens."""
 
     def __init__(self, descriptor: int = -1) -> None:
-        self._cells = memoryview(mmap.mmap(descriptor, _SIZE)).cast("d")
+        self.cells = memoryview(mmap.mmap(descriptor, _SIZE)).cast("d")
 
     @staticmethod
     def allocate() -> int:
@@ -26,16 +27,16 @@ class Heartbeat:
 
     def promise(self, seconds: float) -> None:
         """Between GPUs now, and back within this time."""
-        self._cells[0] = _NO_GPU
-        self._cells[1] = time.monotonic() + seconds
+        self.cells[GPU_CELL] = NO_GPU
+        self.cells[DEADLINE_CELL] = time.monotonic() + seconds
 
     def enter(self, gpu: int) -> None:
-        self._cells[0] = gpu
+        self.cells[GPU_CELL] = gpu
 
     @property
     def gpu(self) -> int | None:
-        return None if self._cells[0] == _NO_GPU else int(self._cells[0])
+        return None if self.cells[GPU_CELL] == NO_GPU else int(self.cells[GPU_CELL])
 
     @property
     def seconds_left(self) -> float:
-        return self._cells[1] - time.monotonic()
+        return self.cells[DEADLINE_CELL] - time.monotonic()

@@ -25,6 +25,9 @@ _MOST_BYTES = 2**46  # 64 TiB, the limit on sizes where the capacity is not know
 _MOST_PID = 2**31 - 1
 _FIRST_ENTRIES, _MOST_ENTRIES = 256, 2**20
 
+Probe = tuple[Callable[[Any, Any], int], Any, Any, bytes]
+"""The driver's function, the handle and buffer to call it with, and what it puts there if nothing is new."""
+
 
 class MemoryCall:
     """The v2 struct, like nvidia-smi, keeps the driver's reserve apart. Drivers before 510 have only v1."""
@@ -42,9 +45,14 @@ class MemoryCall:
         """None for a GPU with no memory of its own, such as a Jetson's."""
         if status := self._call(self._handle, self._buffer):
             raise pynvml.NVMLError(status)
-        if self._buffer.raw != self._last_bytes:  # At most ticks, nothing has changed.
-            self._last_bytes, self._last = self._buffer.raw, self._decode()
+        if (data := self._buffer.raw) != self._last_bytes:  # At most ticks, nothing has changed.
+            self._last_bytes, self._last = data, self._decode()
         return self._last
+
+    def probe(self, used: int | None) -> Probe:
+        """For a caller that only wants to know whether the used bytes are still these."""
+        is_current = used is not None and self._last is not None and self._last.used == used
+        return self._call, self._handle, self._buffer, self._last_bytes if is_current else b""
 
     def _decode(self) -> Memory | None:
         if self._v2:

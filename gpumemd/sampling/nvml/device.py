@@ -44,7 +44,8 @@ class Device:
         self._lists_in_use = set(self._lists)
         self._may_be_wide = may_have_wide_entries(optional(api.nvmlSystemGetDriverVersion))
         self._listed_lately: set[int] = set()
-        self._memory = self._memory_call(self.handle)
+        self._all_were_idle = False
+        self.memory_call = self._open_memory(self.handle)
         self._mig_enabled = False
         self._instances: list[_MigHandle] = []
         self.find_mig_instances()
@@ -53,7 +54,7 @@ class Device:
         numa_node = optional(api.nvmlDeviceGetNumaNodeId, self.handle)
         self.is_numa_node: bool = numa_node is not None and numa_node >= 0
 
-    def _memory_call(self, handle: Any) -> MemoryCall:
+    def _open_memory(self, handle: Any) -> MemoryCall:
         if has_function(self.api, "nvmlDeviceGetMemoryInfo_v2"):
             newer = MemoryCall(self.api, handle, v2=True)
             if optional(newer.read):
@@ -66,11 +67,11 @@ class Device:
         return GpuOpened(self.index, self.uuid, name, pci and pci.busId)
 
     def memory(self) -> Memory | None:
-        return if_offered(self._memory.read)
+        return if_offered(self.memory_call.read)
 
     def used(self) -> int | None:
         """The watcher's one cheap read."""
-        memory = if_offered(self._memory.read)
+        memory = if_offered(self.memory_call.read)
         return memory.used if memory else None
 
     def processes(self, everywhere: bool = True) -> Sizes | None:
@@ -98,14 +99,21 @@ class Device:
         return sizes
 
     def _list(self, function: str, handle: Any) -> Sizes | None:
-        return optional(process_sizes, self.api, function, handle, self._memory.most_bytes, self._may_be_wide)
+        return optional(
+            process_sizes, self.api, function, handle, self.memory_call.most_bytes, self._may_be_wide
+        )
 
-    def utilization(self, pids: Collection[int], seconds: float) -> dict[int, float]:
-        """The share of the last `seconds` for which each process ran kernels, where that is known."""
+    def utilization(self, pids: Collection[int], seconds: float, was_idle: bool = False) -> dict[int, float]:
+        """The share of the last `seconds` for which each process ran kernels, where that is known.
+
+        If nobody had at the last call, and the whole GPU `was_idle` since, the costly read is left out.
+        """
         listed_lately, self._listed_lately = self._listed_lately, set(pids)
-        if not pids:
-            return {}
+        if not pids or (was_idle and self._all_were_idle):
+            self._all_were_idle &= was_idle
+            return dict.fromkeys(pids, 0.0)
         samples = optional(process_utilization, self.api, self.handle, int((time.time() - seconds) * 1e6))
+        self._all_were_idle = samples is not None and all(percent == 0 for _, percent in samples)
         if samples is None:
             return {}
         percents = defaultdict(list)
@@ -125,7 +133,7 @@ class Device:
         if not pids or not optional(self.api.nvmlDeviceGetAccountingMode, self.handle):
             return {}
         stats = {pid: optional(self.api.nvmlDeviceGetAccountingStats, self.handle, pid) for pid in pids}
-        most = self._memory.most_bytes
+        most = self.memory_call.most_bytes
         return {
             pid: peak for pid, each in stats.items() if each and (peak := at_most(each.maxMemoryUsage, most))
         }
@@ -152,7 +160,7 @@ class Device:
                 continue
             partition = optional(api.nvmlDeviceGetGpuInstanceId, handle)
             is_first = partition is None or partition not in partitions
-            memory = self._memory_call(handle) if is_first else None
+            memory = self._open_memory(handle) if is_first else None
             # An instance's name is its GPU's and its profile's: "NVIDIA H100 80GB HBM3 MIG 1g.10gb".
             profile = re.search(r"\bMIG (\S+)", optional(api.nvmlDeviceGetName, handle) or "")
             self._instances.append(_MigHandle(uuid, handle, memory, profile[1] if profile else None))

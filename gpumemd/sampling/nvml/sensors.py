@@ -1,4 +1,4 @@
-"""What a GPU reports besides its memory, under the field names of `model.Sensors` and in base units."""
+"""What a GPU reports besides its memory, under the field names of `snapshot.Sensors`, in base units."""
 
 import time
 from collections.abc import Callable
@@ -112,6 +112,11 @@ _GPM_METRICS = {
     ),
     "nvlink_receive_bytes_per_second": ("NVML_GPM_METRIC_NVLINK_TOTAL_RX_PER_SEC", _MOST_MIB_PER_SECOND, MIB),
 }
+
+
+def show_no_work(sensors: dict[str, Any]) -> bool:
+    """Only GPM covers the whole time since the last reading. Utilization may be of its last sixth."""
+    return bool(sensors.get("sm_activity_ratio") == sensors.get("utilization_ratio") == 0)
 
 
 class SensorReader:
