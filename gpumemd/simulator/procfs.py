@@ -1,6 +1,6 @@
 import os
 
-from gpumemd.sampling.host.procfs import ProcFs
+from gpumemd.sampling.host.procfs import ProcFs, StatFile
 
 
 class SimulatedProcFs(ProcFs):
@@ -13,6 +13,13 @@ class SimulatedProcFs(ProcFs):
     def pids(self) -> set[int]:
         made_up = ProcFs(self._overlay).pids() if os.path.isdir(self._overlay) else set()
         return super().pids() | made_up
+
+    def follow_stat(self, pid: int) -> StatFile:
+        """A made-up process's file is replaced or removed, which one that is kept open would not show."""
+        return StatFile(self, pid, keep_open=not os.path.exists(f"{self._overlay}/{pid}"))
+
+    def last_pid(self) -> int | None:
+        return None if os.path.isdir(self._overlay) else super().last_pid()
 
     def path(self, pid: int | str, name: str) -> str:
         made_up = f"{self._overlay}/{pid}"

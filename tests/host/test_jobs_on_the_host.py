@@ -172,7 +172,7 @@ FILES = {
 }
 
 
-@pytest.mark.parametrize("is_v1", [False, True])
+@pytest.mark.parametrize(("is_v1", "victim_shows"), [(False, False), (True, True)])
 @pytest.mark.parametrize(
     ("seen_as", "directory"),
     [
@@ -180,7 +180,9 @@ FILES = {
         (f"/../../pod1/docker-{'a' * 64}.scope", f"kubepods/besteffort/pod1/docker-{'a' * 64}.scope"),
     ],
 )
-def test_a_job_with_a_cgroup_gets_its_figures_from_there(seen_as, directory, is_v1, node, scratch):
+def test_a_job_with_a_cgroup_gets_its_figures_from_there(
+    seen_as, directory, is_v1, victim_shows, node, scratch
+):
     def write(**figures):
         (folder := scratch / "cgroup" / ("memory" * is_v1) / directory).mkdir(parents=True, exist_ok=True)
         for name, text in FILES[is_v1].items():
@@ -203,7 +205,11 @@ def test_a_job_with_a_cgroup_gets_its_figures_from_there(seen_as, directory, is_
     )
     write(kills=4)
     table.refresh([process], [])
-    assert job.kills == [(None, 1, 8 * GIB, False)]
+    assert job.kills == []  # The victim may yet show.
+    if victim_shows:
+        node.end_process(pid)
+    table.refresh([process], [])
+    assert job.kills == [(process if victim_shows else None, 1, 8 * GIB, False)]
 
 
 @pytest.fixture

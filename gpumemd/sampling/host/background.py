@@ -18,21 +18,20 @@ class PendingRead(Generic[T]):
     def __init__(self, read: Callable[[], T | None]) -> None:
         self.value: T | None = None
         self._read = read
-        self._finished = threading.Event()
-
-    @property
-    def done(self) -> bool:
-        return self._finished.is_set()
+        self.done = False
+        self._unfinished = threading.Lock()  # An Event takes several times as long to make and to set.
+        self._unfinished.acquire()
 
     def run(self) -> None:
         try:
             with contextlib.suppress(OSError):
                 self.value = self._read()
         finally:
-            self._finished.set()
+            self.done = True
+            self._unfinished.release()
 
     def wait(self, seconds: float) -> bool:
-        return self._finished.wait(seconds)
+        return self.done or self._unfinished.acquire(timeout=seconds)
 
 
 class BackgroundReader:

@@ -109,7 +109,7 @@ class JobMeter:
             self._note_sizes(sizes)
             self.job.memory_bytes = sum(sizes.values()) or None
 
-    def find_kills(self, kills_on_machine: int | None) -> None:
+    def find_kills(self, kills_on_machine: int | None, is_last_look: bool = False) -> None:
         """Given how many kills the whole machine has had since the last call, if it tells."""
         now, self.job.kills = time.monotonic(), []
         if kills_on_machine != 0:
@@ -123,7 +123,9 @@ class JobMeter:
         if not self._unexplained_kills:
             return
         victim, is_overdue = self._likely_victim(now), now > self._killed_at + _KILL_SECONDS
-        if victim or (self._owns_cgroup and (is_overdue or not self._is_anyone_exiting())):
+        # The kernel counts a kill before its victim shows any sign of it.
+        may_show = self._is_anyone_exiting() or (now == self._killed_at and self.readers and not is_last_look)
+        if victim or (self._owns_cgroup and (is_overdue or not may_show)):
             is_certain = self._owns_cgroup or (victim is not None and victim.status == _KILLED)
             count = self._unexplained_kills if self._owns_cgroup else 1
             limit = (self._cgroup and self._cgroup.limit()) or self.job.limit_bytes

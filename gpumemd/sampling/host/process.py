@@ -1,8 +1,10 @@
 """Keeps one process's record fresh."""
 
+import functools
 import math
 import time
 
+from gpumemd.model import Owner
 from gpumemd.sampling.host.background import BackgroundReader, PendingRead
 from gpumemd.sampling.host.cgroups import Placement, parse_cgroups
 from gpumemd.sampling.host.exit_status import ExitWatch, shell_status
@@ -15,8 +17,11 @@ from gpumemd.sampling.readings import SharedMemory
 
 _NAME_WAIT_SECONDS = 0.05
 _RENAME_SECONDS = 4.0  # A title can be set at any time.
+_QUIET_RENAME_SECONDS = 60.0  # For a process whose stat shows no sign of having run.
 _NEW_CONTAINER_SECONDS = 120  # The kubelet makes a container's link after starting it.
 _PSS_SECONDS = 15.0  # Each read stalls the process for a moment.
+
+_workload_of = functools.lru_cache(256)(Owner.workload)  # One object is quicker to compare than equal ones.
 
 
 def process_key(procfs: ProcFs, pid: int, stat: Stat) -> str:
@@ -36,12 +41,13 @@ class ProcessReader:
             name=first_word(stat.command),
             parent_pid=stat.parent,
         )
-        self.stat = stat
+        self.stat, self._stat_file = stat, procfs.follow_stat(pid)
         self.placement = Placement()
         self.lineage: Lineage | None = None
         self._tracing: PendingRead[Lineage] | None = None
         self._renaming: PendingRead[str] | None = None
-        self._rename_due = math.inf
+        self._rename_due, self._named_at = math.inf, 0.0
+        self._stat_when_named: Stat | None = None
         self._owners: Owners | None = None
         self._owner_due_until = 0.0
         self._exit_watch: ExitWatch | None = None
@@ -80,29 +86,33 @@ class ProcessReader:
         assert self._owners
         assert self.process.uid is not None
         owner, is_complete = self._owners.of_process(self.process.uid, self.placement)
-        self.process.owner, self.process.workload = owner, owner.workload()
+        self.process.owner, self.process.workload = owner, _workload_of(owner)
         if is_complete:
             self._owner_due_until = 0.0
 
     def refresh(self, now: float) -> None:
         process = self.process
-        stat = self._procfs.stat(process.pid)
+        stat = self._stat_file.read()
         if stat is None or stat.start_ticks != self.stat.start_ticks:
             process.ended, process.rss_bytes, process.pid_is_reused = True, None, stat is not None
             if self._exit_watch and process.exit_status is None:
                 process.exit_status = self._exit_watch.status()
             self._take_name(now)
             return
+        if stat is not self.stat:
+            self._follow_program(stat, now)
+            self._adopt(stat)
+        self._take_name(now)
+        if now < self._owner_due_until:
+            self._find_owner()
+
+    def _follow_program(self, stat: Stat, now: float) -> None:
         if self.lineage and self.stat.forked and not stat.forked:  # It has started another program since.
             self.lineage = self._tracing = None
             self.stat = stat
             self.find_name()
         elif self.lineage and stat.command != self.stat.command:
             self._rename_due = now
-        self._adopt(stat)
-        self._take_name(now)
-        if now < self._owner_due_until:
-            self._find_owner()
 
     def _adopt(self, stat: Stat) -> None:
         process, self.stat = self.process, stat
@@ -121,7 +131,9 @@ class ProcessReader:
             process.name, self._renaming = self._renaming.value or process.name, None
         if now >= self._rename_due and not self._renaming and not process.ended:
             self._rename_due = (now // _RENAME_SECONDS + 1) * _RENAME_SECONDS  # One thread does them all.
-            self._renaming = self._background.start(self._read_name)
+            if self.stat is not self._stat_when_named or now > self._named_at + _QUIET_RENAME_SECONDS:
+                self._stat_when_named, self._named_at = self.stat, now
+                self._renaming = self._background.start(self._read_name)
 
     def _read_name(self) -> str | None:
         argv = self._procfs.command_line(self.process.pid)
@@ -137,5 +149,6 @@ class ProcessReader:
             self._shared_due = now + _PSS_SECONDS
 
     def close(self) -> None:
+        self._stat_file.close()
         if self._exit_watch:
             self._exit_watch.close()

@@ -4,10 +4,12 @@ psutil is no help here: it has one /proc root for the whole program, takes sever
 process's stat, and lacks its flags, faults and exit code.
 """
 
+import contextlib
 import errno
 import functools
 import os
 import re
+import resource
 import time
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # Fixed in the kernel.
 _MOST_BYTES = 128 * KIB
+_MOST_STAT_BYTES = 2 * KIB
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40  # The kernel's PF_ flags.
 
@@ -32,6 +35,7 @@ class Stat(NamedTuple):
     zombie: bool
     exiting: bool
     forked: bool  # It still runs its parent's program.
+    is_thread: bool  # /proc answers for a thread's ID too, though it does not list it.
     parent: int
     group: int
     minor_faults: int
@@ -90,6 +94,13 @@ class ProcFs:
     def stat(self, pid: int) -> Stat | None:
         text = self._read(pid, "stat")
         return parse_stat(text) if text else None
+
+    def follow_stat(self, pid: int) -> "StatFile":
+        return StatFile(self, pid, keep_open=True)
+
+    def last_pid(self) -> int | None:
+        """The latest PID that was given out, to a process or a thread."""
+        return number_after("", self._read("sys", "kernel/ns_last_pid"))
 
     def uid(self, pid: int) -> int | None:
         return number_after("Uid:", self._read(pid, "status"))
@@ -151,6 +162,39 @@ class ProcFs:
         return "translated" if translates_pids(driver_version, module) else "foreign"
 
 
+class StatFile:
+    """One process's stat, read again and again. Opening and parsing it are most of that work."""
+
+    def __init__(self, procfs: ProcFs, pid: int, keep_open: bool) -> None:
+        self._procfs, self._pid = procfs, pid
+        self._descriptor: int | None = None
+        self._data = b""
+        self._stat: Stat | None = None
+        if keep_open:
+            with contextlib.suppress(OSError):
+                self._descriptor = os.open(procfs.path(pid, "stat"), os.O_RDONLY)
+        # Only the lowest descriptors are kept, so that these never crowd others out.
+        if self._descriptor and self._descriptor > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8:
+            self.close()
+
+    def read(self) -> Stat | None:
+        """The same object for as long as nothing changes. After the process's end, its PID's next owner's."""
+        if self._descriptor is not None:
+            try:
+                data = os.pread(self._descriptor, _MOST_STAT_BYTES, 0)
+                if data != self._data:
+                    self._data, self._stat = data, parse_stat(data.decode(errors="replace"))
+                return self._stat
+            except OSError:
+                self.close()
+        return self._procfs.stat(self._pid)
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
 def translates_pids(driver_version: str | None, module: str | None) -> bool:
     """Only the open kernel module gives a reader in a PID namespace that namespace's PIDs."""
     version = tuple(map(int, re.findall(r"\d+", driver_version or "")))
@@ -169,6 +213,7 @@ def parse_stat(text: str) -> Stat:
         zombie=fields[0] in "ZX" and is_last_thread,
         exiting=bool(flags & _EXITING),
         forked=bool(flags & _FORKED_WITHOUT_EXEC),
+        is_thread=len(fields) > 35 and fields[35] == "-1",  # It sends no signal when it ends.
         parent=int(fields[1]),
         group=int(fields[2]),
         minor_faults=int(fields[7]),

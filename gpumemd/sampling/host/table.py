@@ -207,4 +207,5 @@ class ProcessTable:
         new_kills = None if earlier is None or latest is None else latest - earlier
         for meter in meters:
             meter.measure(wait)
-            meter.find_kills(new_kills if look_for_kills else 0)
+            if look_for_kills:
+                meter.find_kills(new_kills, is_last_look=wait)

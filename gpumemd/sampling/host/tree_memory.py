@@ -23,6 +23,7 @@ class TreeEstimate:
     def __init__(self, procfs: ProcFs) -> None:
         self._procfs = procfs
         self._inherited: dict[int, int] = {}  # By forked child: its parent's anonymous bytes at their lowest.
+        self._residents: dict[int, tuple[tuple[int, ...], Resident]] = {}
         self._shared_elsewhere: int | None = None
         self._forked = ForkedMemory(procfs)
 
@@ -30,9 +31,8 @@ class TreeEstimate:
         """`cgroup` is the one that the tree is in, perhaps with others."""
         if len(stats) == 1:
             return next(iter(stats.values())).rss_bytes
-        sizes = {
-            pid: self._procfs.resident(pid) or Resident(stat.rss_bytes, 0, 0) for pid, stat in stats.items()
-        }
+        self._residents = {pid: self._resident(pid, stat) for pid, stat in stats.items()}
+        sizes = {pid: resident for pid, (_, resident) in self._residents.items()}
         self._inherited = {
             pid: min(sizes[stat.parent].anonymous, self._inherited.get(pid, sizes[pid].anonymous))
             for pid, stat in stats.items()
@@ -41,6 +41,13 @@ class TreeEstimate:
         anonymous = self._anonymous(stats, {pid: size.anonymous for pid, size in sizes.items()}, cgroup)
         libraries = max((size.file for size in sizes.values()), default=0)
         return anonymous + libraries + self._shared([size.shared for size in sizes.values()])
+
+    def _resident(self, pid: int, stat: Stat) -> tuple[tuple[int, ...], Resident]:
+        """Its status is read again only when it has gained or lost pages."""
+        version, known = (stat.start_ticks, stat.rss_bytes, stat.minor_faults), self._residents.get(pid)
+        if known and known[0] == version:
+            return known
+        return version, self._procfs.resident(pid) or Resident(stat.rss_bytes, 0, 0)
 
     def _anonymous(
         self, stats: Mapping[int, Stat], sizes: dict[int, int], cgroup: MemoryCgroup | None
