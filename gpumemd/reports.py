@@ -123,12 +123,12 @@ class Report(Strict):
     pid: Annotated[int, Field(ge=1, lt=2**31)] | None = Field(
         default=None, description="As the daemon sees it."
     )
-    pools: Annotated[list[PoolReport], Field(max_length=MOST_POOLS)] = []
-    counters: dict[CounterKind, Size] = {}
-    ooms: Annotated[list[OomReport], Field(max_length=MOST_OOMS)] = []
+    pools: Annotated[list[PoolReport], Field(max_length=MOST_POOLS)] = Field(default_factory=list)
+    counters: dict[CounterKind, Size] = Field(default_factory=dict)
+    ooms: Annotated[list[OomReport], Field(max_length=MOST_OOMS)] = Field(default_factory=list)
     at: MonotonicTime | None = None
     problems: Annotated[list[Name], Field(max_length=MOST_PROBLEMS)] = Field(
-        default=[], description="Why some of its pools are missing."
+        default_factory=list, description="Why some of its pools are missing."
     )
     agent: Name | None = Field(
         default=None, description="The version of gpumemd's agent. With it, unknown fields are passed over."

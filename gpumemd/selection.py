@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from gpumemd.model import Exit, Gpu, Holder, Incident, Job, Owner, PeakOnGpu
+from gpumemd.model import Exit, Holder, Incident, Job, Owner, PeakOnGpu
 from gpumemd.protocol import uuid_key
+from gpumemd.snapshot import Gpu
 
 
 class OnGpu(Protocol):

@@ -10,9 +10,10 @@ from gpumemd.accounting.clock import Now
 from gpumemd.accounting.engine import Engine
 from gpumemd.accounting.ledger import take_snapshot
 from gpumemd.accounting.options import EngineOptions
-from gpumemd.model import Host, Owner
+from gpumemd.model import Owner
 from gpumemd.sampling import readings
 from gpumemd.sampling.host.records import HostJob, HostProcess
+from gpumemd.snapshot import Host
 from gpumemd.units import GIB
 
 TICK = 0.02

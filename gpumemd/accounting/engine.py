@@ -60,9 +60,9 @@ class Engine:
     def _handle(self, event: events.Event) -> None:
         now = self.now
         match event:
-            case events.LevelChanged(gpu, when):
+            case events.LevelChanged(gpu, when, changed) if changed:
                 self.workloads.regroup(gpu, when)
-                for job in self.jobs.on_gpu(gpu):
+                for job in self.jobs.owning(changed):
                     job.note_sizes()
             case events.PoolsChanged(client):
                 if process := process_of(self.node, client):

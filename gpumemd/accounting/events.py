@@ -17,8 +17,11 @@ class ProcessAppeared(NamedTuple):
 
 
 class LevelChanged(NamedTuple):
+    """`changed` are the holdings that came, went or have another size. Often only the total is new."""
+
     gpu: TrackedGpu
     when: float
+    changed: list[TrackedHolding]
 
 
 class MarkRose(NamedTuple):

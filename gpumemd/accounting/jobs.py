@@ -2,7 +2,7 @@
 
 import hashlib
 import signal
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from gpumemd.accounting.clock import Now
@@ -21,6 +21,9 @@ _MOST_RESUMABLE = 256
 _BEFORE_A_KILL_SECONDS = 10.0
 _BY_SIGNAL = range(129, 129 + signal.NSIG)
 _STOPPED_BY_LAUNCHER = 128 + signal.SIGTERM
+
+HoldingsByPlace = dict[tuple[TrackedGpu, str | None], list[TrackedHolding]]
+"""A place is a GPU, and under MIG an instance's UUID."""
 
 
 def _need(holding: TrackedHolding) -> int | None:
@@ -41,7 +44,8 @@ class TrackedJob:
         self.gpu_bytes: int | None = None
         self.host_bytes = WindowPeak(_BEFORE_A_KILL_SECONDS)
         self.last_active = tally.started_at
-        self.is_placed = False  # Whether each of its holdings has been counted in its place.
+        self.placed: HoldingsByPlace = {}  # As of `note_sizes`.
+        self.is_placed = False  # Whether that has all its holdings.
 
     def place(self, gpu: TrackedGpu, mig_uuid: str | None) -> PlaceTally:
         key = mig_uuid or gpu.uuid or ""
@@ -49,17 +53,15 @@ class TrackedJob:
             self.tally.places[key] = PlaceTally(gpu=gpu.index, uuid=gpu.uuid, mig_uuid=mig_uuid)
         return self.tally.places[key]
 
-    def holdings_by_place(
-        self, leaving: TrackedHolding | None = None
-    ) -> Iterator[tuple[PlaceTally, list[TrackedHolding]]]:
-        groups: dict[tuple[TrackedGpu, str | None], list[TrackedHolding]] = {}
+    def _holdings_by_place(self, leaving: TrackedHolding | None = None) -> HoldingsByPlace:
+        groups: HoldingsByPlace = {}
         present = (holding for process in self.processes for holding in process.holdings.values())
         for holding in (*present, *filter(None, [leaving])):
             gpu = holding.gpu
             # Under MIG, the next sample tells which instance it is in.
             if holding.mig_uuid or (gpu.reading and not gpu.reading.mig):
                 groups.setdefault((gpu, holding.mig_uuid), []).append(holding)
-        return ((self.place(*where), holdings) for where, holdings in groups.items())
+        return groups
 
     def note_sizes(self) -> None:
         sizes = [each.memory.value for process in self.processes for each in process.holdings.values()]
@@ -68,14 +70,13 @@ class TrackedJob:
         self.tally.peak_gpu_bytes = highest(
             self.tally.peak_gpu_bytes, self.gpu_bytes if sizes else None, *marks
         )
-        placed = 0
-        for place, holdings in self.holdings_by_place():
-            placed += len(holdings)
-            together = total(holding.memory.value for holding in holdings)
+        self.placed = self._holdings_by_place()
+        for where, holdings in self.placed.items():
+            place, together = self.place(*where), total(holding.memory.value for holding in holdings)
             place.peak_bytes = highest(
                 place.peak_bytes, together, *(each.tally.peak_bytes for each in holdings)
             )
-        self.is_placed = placed == len(sizes)
+        self.is_placed = sum(map(len, self.placed.values())) == len(sizes)
 
     def current_tally(self) -> JobTally:
         """What can only rise is worked out when it is asked for, and when a process leaves."""
@@ -100,7 +101,8 @@ class TrackedJob:
 
         A need can fall when a process's pools become known, so it is only settled when a process leaves.
         """
-        for place, holdings in self.holdings_by_place(leaving):
+        for where, holdings in self._holdings_by_place(leaving).items():
+            place = self.place(*where)
             place.capacity_bytes = holdings[0].gpu.usable_in(place.mig_uuid) or place.capacity_bytes
             lives = [
                 each.tally.peak_live_bytes for each in holdings if each.tally.peak_live_bytes is not None
@@ -225,20 +227,19 @@ class Jobs:
                 tally.processes[key] = replace(tally.processes[key], running=False)
                 tally.exit_status = tally.exit_status or None
 
-    def on_gpu(self, gpu: TrackedGpu) -> set[TrackedJob]:
-        return set(filter(None, (self.of(holding.process) for holding in gpu.holdings.values())))
+    def owning(self, holdings: Iterable[TrackedHolding]) -> set[TrackedJob]:
+        return set(filter(None, (self.of(holding.process) for holding in holdings)))
 
     def count(self, gpus: list[TrackedGpu], seconds: float, when: float) -> None:
         for job in self.running.values():
             if not job.is_placed:
                 job.note_sizes()
-            unused = set(job.allocated)
-            for place, holdings in job.holdings_by_place():
-                unused.discard(holdings[0].gpu)
-                if holdings[0].gpu in gpus:
-                    count_sample(place, holdings, seconds, when)
-            for gpu in unused.intersection(gpus):
-                job.place(gpu, None).count(seconds, 0, 0.0)
+            for (gpu, mig_uuid), holdings in job.placed.items():
+                if gpu in gpus:
+                    count_sample(job.place(gpu, mig_uuid), holdings, seconds, when)
+            for gpu in job.allocated:
+                if gpu in gpus and all(used is not gpu for used, _ in job.placed):
+                    job.place(gpu, None).count(seconds, 0, 0.0)
 
     def refresh(self, now: Now, awaited: Container[str]) -> list[JobTally]:
         """Returns the jobs that have ended. Those with an `awaited` key may still get an incident."""
@@ -247,8 +248,8 @@ class Jobs:
                 self._move(process, job, now)
         ended = []
         for job in list(self.running.values()):
-            if any(each.owner != job.tally.owner for each in job.processes):  # A pod's name can come late.
-                job.current_tally()
+            if job.tally.owner not in [each.owner for each in job.processes] and job.processes:
+                job.current_tally()  # A pod's name can come late.
             if job.allocated or not job.host.ended:
                 job.last_active = now.unix
             elif not job.processes and job.host.key not in awaited:
@@ -258,6 +259,7 @@ class Jobs:
     def _move(self, process: TrackedProcess, earlier: TrackedJob, now: Now) -> None:
         """It turned out to be part of a larger job."""
         earlier.processes.discard(process)
+        earlier.is_placed = False
         job = self.add(process, now)
         if job and not earlier.processes:
             del self.running[earlier.host.key]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpumemd import __version__, model
+from gpumemd import __version__, snapshot
 from gpumemd.accounting.clients import TrackedClient, TrackedPool
 from gpumemd.accounting.engine import Engine
 from gpumemd.accounting.joining import outside_pools, place
@@ -16,10 +16,10 @@ from gpumemd.sampling.readings import remainder, total
 _HIDDEN_PIDS = "some processes have no name or owner: the daemon cannot find their PIDs in its /proc"
 
 
-def take_snapshot(engine: Engine, host: model.Host, store_up: bool) -> model.Snapshot:
+def take_snapshot(engine: Engine, host: snapshot.Host, store_up: bool) -> snapshot.Snapshot:
     node, ledger = engine.node, Ledger(engine)
     gap = node.gap_microseconds.peak(engine.now.monotonic)
-    return model.Snapshot(
+    return snapshot.Snapshot(
         time=engine.now.unix,
         sampled_at=node.sampled_at,
         interval_seconds=engine.options.interval,
@@ -53,9 +53,9 @@ class Ledger:
     def _place(self, uuid: str | None) -> tuple[int | None, str | None]:
         return self._places.get(uuid) or self._places.setdefault(uuid, place(self._node, uuid))
 
-    def gpu(self, gpu: TrackedGpu) -> model.Gpu:
+    def gpu(self, gpu: TrackedGpu) -> snapshot.Gpu:
         reading = gpu.reading
-        return model.Gpu(
+        return snapshot.Gpu(
             gpu=gpu.index,
             uuid=gpu.uuid,
             name=gpu.name,
@@ -65,9 +65,9 @@ class Ledger:
             unified=bool(reading and reading.unified),
             numa_node=bool(reading and reading.is_numa_node),
             memory=self._memory(gpu),
-            sensors=model.Sensors(**reading.sensors) if reading else model.Sensors(),
+            sensors=snapshot.Sensors(**reading.sensors) if reading else snapshot.Sensors(),
             mig=tuple(
-                model.MigInstance(
+                snapshot.MigInstance(
                     each.uuid,
                     each.memory and each.memory.capacity,
                     each.memory and each.memory.used,
@@ -78,7 +78,7 @@ class Ledger:
             oom_events=gpu.oom_events,
             xid_events=gpu.xid_events,
             last_xids=tuple(
-                model.LastXid(code, *meaning_of(code), time) for code, time in gpu.last_xids.items()
+                snapshot.LastXid(code, *meaning_of(code), time) for code, time in gpu.last_xids.items()
             ),
             allocated_to=gpu.allocated_to,
             simulated=self._simulated,
@@ -94,9 +94,9 @@ class Ledger:
         is_foreign = self._node.pid_match == "foreign"
         return f"processes have no name or owner: {FOREIGN_PIDS}" if is_foreign else _HIDDEN_PIDS
 
-    def _memory(self, gpu: TrackedGpu) -> model.GpuMemory:
+    def _memory(self, gpu: TrackedGpu) -> snapshot.GpuMemory:
         if not (gpu.reading and gpu.level):
-            return model.GpuMemory()
+            return snapshot.GpuMemory()
         memory, level = gpu.reading.memory, gpu.level
         # A pool can be larger than its process, as managed memory is, and is then no part of the GPU's sum.
         pools = [
@@ -106,7 +106,7 @@ class Ledger:
         ]
         live, reserved = sum(each.used for each in pools), sum(each.reserved for each in pools)
         listed = None if level.processes is None else total(level.processes.values())
-        return model.GpuMemory(
+        return snapshot.GpuMemory(
             capacity_bytes=memory.capacity if memory else None,
             used_bytes=level.used,
             free_bytes=remainder(gpu.usable_bytes, level.used),
@@ -119,15 +119,15 @@ class Ledger:
             peak_bytes=gpu.used.peak(self._now),
         )
 
-    def processes(self) -> Iterator[model.Process]:
+    def processes(self) -> Iterator[snapshot.Process]:
         shown = (self._process(process) for _, process in sorted(self._node.processes.items()))
         return (process for process in shown if process.gpus)
 
-    def _process(self, process: TrackedProcess) -> model.Process:
+    def _process(self, process: TrackedProcess) -> snapshot.Process:
         host, idle = process.host, process.idle_seconds
         shared = host.shared if host else None
         holdings = [self._holding(holding) for gpu, holding in process.holdings.items() if gpu.reading]
-        return model.Process(
+        return snapshot.Process(
             pid=process.pid,
             name=process.name,
             rank=host.rank if host else None,
@@ -144,13 +144,13 @@ class Ledger:
             simulated=self._simulated,
         )
 
-    def _holding(self, holding: TrackedHolding) -> model.Holding:
+    def _holding(self, holding: TrackedHolding) -> snapshot.Holding:
         gpu, pools, trend = holding.gpu, holding.pools, holding.growth.trend()
         rate = trend.bytes_per_second if trend else 0
         free = gpu.free_in(holding.mig_uuid) if trend else None
         # Its next peak is as far above its floor as its last one was.
         room = None if free is None else free + (max(pools.reserved - pools.peak_used, 0) if pools else 0)
-        return model.Holding(
+        return snapshot.Holding(
             gpu=gpu.index,
             uuid=gpu.uuid,
             mig_uuid=holding.mig_uuid,
@@ -164,7 +164,7 @@ class Ledger:
             seconds_until_full=None if room is None else round(room / rate),
         )
 
-    def workloads(self) -> Iterator[model.Workload]:
+    def workloads(self) -> Iterator[snapshot.Workload]:
         pools: dict[tuple[TrackedGpu | str | None, Owner], PoolSum] = {}
         for client in self._engine.registry:
             for given, own in client.sums.items():
@@ -175,16 +175,16 @@ class Ledger:
                 yield self._workload(gpu, owner, workload, pools.pop((gpu, owner), None))
         for (where, owner), left in pools.items():
             index, uuid = (where.index, where.uuid) if isinstance(where, TrackedGpu) else (None, where)
-            yield model.Workload(
+            yield snapshot.Workload(
                 owner, index, uuid, pool_reserved_bytes=left.reserved, pool_used_bytes=left.used
             )
 
     def _workload(
         self, gpu: TrackedGpu, owner: Owner, workload: WorkloadOnGpu, pools: PoolSum | None
-    ) -> model.Workload:
+    ) -> snapshot.Workload:
         tally = workload.tally
         idle_bytes, idle_seconds = idle_memory_of(workload.holdings, self._engine.options.idle_after)
-        return model.Workload(
+        return snapshot.Workload(
             owner,
             gpu.index,
             gpu.uuid,
@@ -200,7 +200,7 @@ class Ledger:
             byte_seconds=round(tally.byte_seconds) if workload.memory.peak(self._now) is not None else None,
         )
 
-    def workload_totals(self) -> Iterator[model.WorkloadTotal]:
+    def workload_totals(self) -> Iterator[snapshot.WorkloadTotal]:
         on_host: dict[Owner, list[tuple[int | None, int | None]]] = {}
         for job in self._engine.jobs.running.values():
             if job.host.memory_bytes is not None:
@@ -213,7 +213,7 @@ class Ledger:
         on_gpus = self._engine.workloads.over_all_gpus
         for owner in {**on_gpus, **on_host}:
             jobs, clocks = on_host.get(owner), idle.get(owner, [None])
-            yield model.WorkloadTotal(
+            yield snapshot.WorkloadTotal(
                 owner=owner,
                 gpu_memory_peak_bytes=on_gpus[owner].peak(self._now) if owner in on_gpus else None,
                 idle_seconds=None if None in clocks else int(min(each or 0 for each in clocks)),
@@ -221,7 +221,7 @@ class Ledger:
                 host_limit_bytes=total(limit for _, limit in jobs) if jobs else None,
             )
 
-    def allocated_gpus(self) -> Iterator[model.AllocatedGpu]:
+    def allocated_gpus(self) -> Iterator[snapshot.AllocatedGpu]:
         tallies = {job.tally.owner.slurm_job: job.tally for job in self._engine.jobs.running.values()}
         for gpu in self._node.gpus:
             for number in gpu.allocated_to:
@@ -229,16 +229,16 @@ class Ledger:
                 places = [each for each in tally.places.values() if each.uuid == gpu.uuid] if tally else []
                 is_known = places and gpu.reading
                 users = (holding.process.owner.slurm_job for holding in gpu.holdings.values())
-                yield model.AllocatedGpu(
+                yield snapshot.AllocatedGpu(
                     owner=Owner(user=tally.owner.user if tally else None, slurm_job=number),
                     gpu=gpu.index,
                     unused=number not in users if is_known else None,
                     never_used=all(each.peak_bytes == 0 for each in places) if is_known else None,
                 )
 
-    def client(self, client: TrackedClient) -> model.PoolClient:
+    def client(self, client: TrackedClient) -> snapshot.PoolClient:
         assert client.report
-        return model.PoolClient(
+        return snapshot.PoolClient(
             id=client.id,
             name=client.name,
             pid=client.pid,
@@ -252,10 +252,10 @@ class Ledger:
             simulated=self._simulated,
         )
 
-    def _pool(self, pool: TrackedPool) -> model.Pool:
+    def _pool(self, pool: TrackedPool) -> snapshot.Pool:
         report = pool.report
         gpu, uuid = self._place(report.gpu)
-        return model.Pool(
+        return snapshot.Pool(
             name=report.name,
             gpu=gpu,
             uuid=uuid,

@@ -154,7 +154,7 @@ class Node:
         for holding in gpu.holdings.values():
             holding.memory.set(now, None)
             holding.utilization = None
-        self._emit(events.LevelChanged(gpu, now))
+        self._emit(events.LevelChanged(gpu, now, list(gpu.holdings.values())))
 
     def _apply_sample(self, sample: readings.Sample, found: Found, now: Now) -> None:
         self.sampled_at = now.unix
@@ -206,23 +206,16 @@ class Node:
 
     def _count_idleness(self, gpus: list[TrackedGpu], seconds: float, when: float) -> None:
         for process in self.processes.values():
-            holdings = process.holdings.values()
-            if any(holding.utilization != 0 for holding in holdings):
-                is_busy = any(holding.utilization for holding in holdings)
-                process.tally.idle_seconds = 0 if is_busy else process.tally.idle_seconds
-            elif (first := next(iter(holdings))).gpu in gpus:  # Its GPUs may be in different samples.
+            ratios = [holding.utilization for holding in process.holdings.values()]
+            first = next(iter(process.holdings.values()))
+            if any(ratios):
+                process.tally.idle_seconds = 0
+            elif None not in ratios and first.gpu in gpus:  # Its GPUs may be in different samples.
                 process.tally.idle_seconds += max(min(seconds, when - first.since), 0)
 
     def _apply_level(self, gpu: TrackedGpu, level: Level, found: Found, now: Now) -> None:
-        sizes = level.processes
-        if sizes is not None and sizes.keys() != gpu.holdings.keys():
-            self._update_holdings(gpu, sizes, level.time, found, now)
-        for pid, holding in gpu.holdings.items():
-            size = sizes[pid] if sizes else None
-            if size != holding.memory.value:
-                holding.memory.set(level.time, size)
-                holding.changed_at = level.time
-                holding.note_peak(size)
+        has_same_list = gpu.level is not None and level.processes == gpu.level.processes
+        changed = [] if has_same_list else self._apply_sizes(gpu, level, found, now)
         gpu.level = level
         gpu.used.set(level.time, level.used)
         if level.unattributed is not None:
@@ -231,7 +224,23 @@ class Node:
         horizon = now.monotonic - RECENT_SECONDS - self._options.interval
         while len(gpu.recent) > 1 and gpu.recent[1].received < horizon:
             gpu.recent.popleft()
-        self._emit(events.LevelChanged(gpu, level.time))
+        self._emit(events.LevelChanged(gpu, level.time, changed))
+
+    def _apply_sizes(self, gpu: TrackedGpu, level: Level, found: Found, now: Now) -> list[TrackedHolding]:
+        """Returns the holdings that came, went or have another size."""
+        sizes, earlier = level.processes, gpu.holdings
+        changed: list[TrackedHolding] = []
+        if sizes is not None and sizes.keys() != earlier.keys():
+            self._update_holdings(gpu, sizes, level.time, found, now)
+            changed += {*earlier.values()} ^ {*gpu.holdings.values()}
+        for pid, holding in gpu.holdings.items():
+            size = sizes[pid] if sizes else None
+            if size != holding.memory.value:
+                holding.memory.set(level.time, size)
+                holding.changed_at = level.time
+                holding.note_peak(size)
+                changed.append(holding)
+        return changed
 
     def _update_holdings(self, gpu: TrackedGpu, sizes: Sizes, when: float, found: Found, now: Now) -> None:
         for pid in gpu.holdings.keys() - sizes.keys():
@@ -286,4 +295,5 @@ class Node:
         for holding in list(process.holdings.values()):
             self._end_holding(holding, now.monotonic)
         for gpu, level in levels.items():
+            gpu.level = None  # The same list now means another process.
             self._apply_level(gpu, level._replace(time=now.monotonic), {}, now)

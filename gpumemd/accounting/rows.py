@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 
-from gpumemd.model import Gpu, Holding, Incident, Owner, Pool, PoolClient, Process, Snapshot
+from gpumemd.model import Incident, Owner
+from gpumemd.snapshot import Gpu, Holding, Pool, PoolClient, Process, Snapshot
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

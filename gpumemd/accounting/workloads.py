@@ -1,6 +1,8 @@
 """Each workload's peaks, and its counters for accounting."""
 
+import itertools
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 from gpumemd.accounting.series import WindowPeak
 from gpumemd.accounting.tallies import PlaceTally
@@ -10,9 +12,12 @@ from gpumemd.sampling.readings import total
 
 
 def utilization_of(holdings: Iterable[TrackedHolding]) -> float | None:
-    ratios = [holding.utilization for holding in holdings]
-    known = [ratio for ratio in ratios if ratio is not None]
-    return min(round(sum(known), 4), 1.0) if known and len(known) == len(ratios) else None
+    whole = None
+    for holding in holdings:
+        if holding.utilization is None:
+            return None
+        whole = (whole or 0.0) + holding.utilization
+    return whole and min(round(whole, 4), 1.0)
 
 
 def idle_memory_of(holdings: Iterable[TrackedHolding], idle_after: float) -> tuple[int | None, int | None]:
@@ -26,8 +31,11 @@ def idle_memory_of(holdings: Iterable[TrackedHolding], idle_after: float) -> tup
 
 
 def count_sample(tally: PlaceTally, holdings: list[TrackedHolding], seconds: float, when: float) -> None:
-    held = max(min(seconds, when - min(holding.since for holding in holdings)), 0)
-    tally.count(held, sum(holding.memory.value or 0 for holding in holdings), utilization_of(holdings))
+    longest, size = 0.0, 0
+    for holding in holdings:
+        longest = max(longest, when - holding.since)
+        size += holding.memory.value or 0
+    tally.count(max(min(seconds, longest), 0), size, utilization_of(holdings))
 
 
 class WorkloadOnGpu:
@@ -52,10 +60,9 @@ class Workloads:
         workloads = self._by_gpu.setdefault(gpu, {})
         for workload in workloads.values():
             workload.holdings = []
-        for holding in gpu.holdings.values():
-            owner = holding.process.workload
+        for owner, holdings in itertools.groupby(gpu.holdings.values(), attrgetter("process.workload")):
             workload = workloads.get(owner) or workloads.setdefault(owner, WorkloadOnGpu(gpu, self._window))
-            workload.holdings.append(holding)
+            workload.holdings += holdings
         for owner, workload in list(workloads.items()):
             size = total(each.memory.value for each in workload.holdings) if workload.holdings else None
             if size != workload.memory.value:

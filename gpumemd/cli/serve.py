@@ -113,12 +113,13 @@ def serve(**flags: Any) -> None:
 
 
 async def _serve(flags: dict[str, Any]) -> None:
-    # Imported here, so that `gpumemd --help` and a bad flag need not wait for FastAPI.
+    # Imported here, so that `gpumemd --help` and a bad flag need not wait for them.
     from gpumemd.cli.demo import Demo
     from gpumemd.daemon import listener
     from gpumemd.daemon.admission import MOST_CLIENTS
     from gpumemd.daemon.daemon import Daemon
     from gpumemd.daemon.settings import Settings
+    from gpumemd.heap import release_free_memory
     from gpumemd.sampling.host.owners import Owners
     from gpumemd.sampling.host.pods import PodContainer
     from gpumemd.sampling.host.table import ProcessTable
@@ -126,7 +127,7 @@ async def _serve(flags: dict[str, Any]) -> None:
     from gpumemd.simulator.node import SimulatedNode
     from gpumemd.simulator.procfs import procfs_of
     from gpumemd.web import server
-    from gpumemd.web.app import create_app
+    from gpumemd.web.front import create_front
     from gpumemd.web.guard import Access
 
     simulator = str(flags["simulator"] or "")
@@ -148,7 +149,7 @@ async def _serve(flags: dict[str, Any]) -> None:
         settings, ProcessTable(procfs_of(simulator), owners, str(flags["cgroup_root"]), flags["pss"])
     )
     access = Access(flags["token_file"], flags["token_for_reads"], flags["allow_host"])
-    http = server.Server(create_app(daemon, access, flags["max_pids"]), flags["tls_cert"], flags["tls_key"])
+    http = server.Server(create_front(daemon, access, flags["max_pids"]), flags["tls_cert"], flags["tls_key"])
     http.stop_on_signals()
     http_listener = server.listen(*flags["listen"])
     client_listener = listener.listen(flags["socket"] and str(flags["socket"]))
@@ -166,6 +167,7 @@ async def _serve(flags: dict[str, Any]) -> None:
     if client_listener:
         log.info("clients report at %s", client_listener.getsockname())
     gc.freeze()  # What the imports left never dies, so collections need not walk it.
+    release_free_memory()
     async with daemon.running(client_listener):
         await http.serve([http_listener])
     if demo:

@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 
 import psutil
 
@@ -24,17 +24,19 @@ from gpumemd.daemon.storage.store import Store
 from gpumemd.daemon.trim import Trimmer
 from gpumemd.errors import Refusal
 from gpumemd.explanation import ProcessContents
-from gpumemd.model import Host, Incident, Job, Series, Snapshot, TrimResult, as_json
+from gpumemd.model import Incident, Job, Series, TrimResult, as_json
 from gpumemd.reports import Report, SocketMessage, TrimRequest
 from gpumemd.sampling.children.launch import CALL_PATIENCE
 from gpumemd.sampling.host.table import ProcessTable
 from gpumemd.sampling.readings import Assignment
 from gpumemd.selection import Selection
+from gpumemd.snapshot import Host, Snapshot
 from gpumemd.watching.feeder import Feeder
 
 log = logging.getLogger(__name__)
 
 _CHEAP_SECONDS = 0.01
+_MOST_UNREAD_SNAPSHOTS = 2  # A view that keeps asking may miss a sample.
 
 
 class Daemon:
@@ -68,6 +70,9 @@ class Daemon:
             JobMapping(settings.job_mapping_dir, self._feeder) if settings.job_mapping_dir else None
         )
         self._host = _read_host(settings.node_name)
+        self._unread_snapshots = 0
+        self.interval = settings.interval
+        self.after_sample: Callable[[], None] = lambda: None
         self._take_snapshot()
 
     @contextlib.asynccontextmanager
@@ -132,8 +137,11 @@ class Daemon:
 
     @property
     def snapshot(self) -> Snapshot:
-        if self._changes_shown != self._admission.changes and time.monotonic() > self._next_extra_snapshot:
-            self._take_snapshot()
+        """It is taken with each sample while it has readers. Otherwise it waits for one."""
+        has_news = self._changes_shown != self._admission.changes
+        if self._is_outdated or (has_news and time.monotonic() > self._next_extra_snapshot):
+            self._renew_snapshot()
+        self._unread_snapshots = 0
         return self._snapshot
 
     def history(self, selection: Selection, seconds: int, pools: bool) -> Iterator[Series]:
@@ -157,17 +165,25 @@ class Daemon:
         return found[: selection.limit]
 
     def _publish(self) -> None:
+        self._is_outdated = True
         self._saver.save()
         if self._mapping:
             self._mapping.refresh()
         with contextlib.suppress(OSError):  # Out of descriptors, which the refresh before has told.
             self._host = _read_host(self._host.name)
-        self._take_snapshot()
+        if self._unread_snapshots < _MOST_UNREAD_SNAPSHOTS:
+            self._renew_snapshot()
+        self.after_sample()
+
+    def _renew_snapshot(self) -> None:
+        with self.watchdog.guard("taking a snapshot"):
+            self._take_snapshot()
+            self._unread_snapshots += 1
 
     def _take_snapshot(self) -> None:
         began, cpu_before = self._feeder.tell_time().monotonic, time.thread_time()
         self._snapshot = take_snapshot(self._engine, self._host, self.store.up)
-        self._changes_shown = self._admission.changes
+        self._changes_shown, self._is_outdated = self._admission.changes, False
         # Clients that come and go between samples may not make a large snapshot take over the loop.
         cost = time.thread_time() - cpu_before
         self._next_extra_snapshot = began + (10 * cost if cost > _CHEAP_SECONDS else 0)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import Depends, Query, Request, Response
 from pydantic import BaseModel
 
 from gpumemd import reports
@@ -13,9 +13,11 @@ from gpumemd.accounting.series import HISTORY_SECONDS
 from gpumemd.daemon.daemon import Daemon
 from gpumemd.errors import Refusal
 from gpumemd.explanation import ProcessContents
-from gpumemd.model import Exit, Gpu, Host, Incident, Job, PoolClient, Process, Series, TrimResult
+from gpumemd.model import Exit, Incident, Job, Series, TrimResult
 from gpumemd.selection import Selection
+from gpumemd.snapshot import Gpu, Host, PoolClient, Process
 from gpumemd.web.filters import ByGpu, ByOwner, ByTime, only_supported_filters, with_whole_cards
+from gpumemd.web.openapi import LeanRouter
 from gpumemd.web.responses import JSON, JsonWriter
 
 _RECENT_INCIDENTS = 200
@@ -25,7 +27,7 @@ class Problem(BaseModel):
     detail: str
 
 
-router = APIRouter(
+router = LeanRouter(
     prefix="/v1",
     dependencies=[Depends(only_supported_filters)],
     responses={"4XX": {"model": Problem, "description": "Refused"}},

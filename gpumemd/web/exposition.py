@@ -14,7 +14,7 @@ from prometheus_client import metrics_core
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.utils import floatToGoString
 
-from gpumemd.model import Snapshot
+from gpumemd.snapshot import Snapshot
 from gpumemd.web.metric_table import PREFIX, TABLE, Metric
 from gpumemd.web.scopes import Labels, Scopes
 

@@ -10,9 +10,10 @@ from fastapi import Depends, Query, Request
 from fastapi.dependencies.models import Dependant
 
 from gpumemd.errors import Refusal
-from gpumemd.model import Owner, Snapshot
+from gpumemd.model import Owner
 from gpumemd.protocol import uuid_key
 from gpumemd.selection import Selection, uuids_within
+from gpumemd.snapshot import Snapshot
 from gpumemd.web.moments import parse_moment
 
 _TIME = "Unix seconds, an ISO 8601 date or time (the daemon's zone if it has none), or an age such as `2h`."

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from gpumemd.model import Holding
+from gpumemd.snapshot import Holding
 
 PREFIX = "gpumemd_"
 

@@ -6,9 +6,8 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from fastapi import Response
-from fastapi.responses import StreamingResponse
 from pydantic import TypeAdapter
+from starlette.responses import Response, StreamingResponse
 
 JSON = "application/json"
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 
-from gpumemd.model import (
+from gpumemd.model import LastOom, Owner
+from gpumemd.snapshot import (
     AllocatedGpu,
     Gpu,
     Holding,
-    LastOom,
     LastXid,
     MigInstance,
-    Owner,
     Pool,
     PoolClient,
     Process,

@@ -8,7 +8,6 @@ import ssl
 from pathlib import Path
 
 import uvicorn
-from fastapi import FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.server import ServerState
 
@@ -33,7 +32,7 @@ def listen(host: str, port: int) -> socket.socket:
 class Server:
     """Uvicorn's own server would wake ten times a second, and accept connections without limit."""
 
-    def __init__(self, app: FastAPI, certificate: Path | None, key: Path | None) -> None:
+    def __init__(self, app: ASGIApp, certificate: Path | None, key: Path | None) -> None:
         config = uvicorn.Config(
             _quiet_when_cancelled(app),
             http="h11",

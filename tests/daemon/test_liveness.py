@@ -48,7 +48,7 @@ def test_a_step_that_keeps_failing_is_logged_once_fails_livez_and_loses_no_incid
 ):
     daemon = breakable(module, function)
     connect().send(ooms=[{}])
-    wait_for(lambda: livez(daemon).status_code == 503)
+    wait_for(lambda: daemon.http.get("/metrics") and livez(daemon).status_code == 503)
     assert "ZeroDivisionError" in livez(daemon).text
     assert daemon.log.count("ZeroDivisionError") == 1
     (scratch / "broken").unlink()

@@ -7,6 +7,7 @@ import pynvml
 from gpumemd import model
 from gpumemd.accounting.rows import for_views
 from gpumemd.simulator.node import SimulatedNode
+from gpumemd.snapshot import Gpu, GpuMemory, Holding, Host, PoolClient, Process, Sensors, Snapshot
 from gpumemd.units import GIB
 from harness import Daemon, pool, wait_for
 
@@ -114,9 +115,9 @@ def leak_and_idler():
     """As a snapshot: on one GPU, two processes that grow and one that has long been idle."""
 
     def process(pid, name, idle, **holding):
-        return model.Process(
+        return Process(
             pid=pid, name=name, owner=model.Owner("ada"), job_id=f"a{pid}", idle_seconds=idle,
-            gpus=(model.Holding(gpu=0, memory_bytes=pid * GIB, **holding),), simulated=False,
+            gpus=(Holding(gpu=0, memory_bytes=pid * GIB, **holding),), simulated=False,
         )  # fmt: skip
 
     processes = (
@@ -135,21 +136,21 @@ def leak_and_idler():
 def caught_failure():
     """As records: a rank caught five failures, and its agent has a problem and no pools."""
     owner = model.Owner("ada")
-    gpu = model.Gpu(
-        gpu=0, up=True, unified=False, memory=model.GpuMemory(), sensors=model.Sensors(), mig=(),
+    gpu = Gpu(
+        gpu=0, up=True, unified=False, memory=GpuMemory(), sensors=Sensors(), mig=(),
         oom_events=5, xid_events=0, simulated=False,
     )  # fmt: skip
-    process = model.Process(
+    process = Process(
         pid=7, name="train.py", rank=0, worker=True, owner=owner,
-        gpus=(model.Holding(gpu=0),), simulated=False,
+        gpus=(Holding(gpu=0),), simulated=False,
     )  # fmt: skip
-    client = model.PoolClient(
+    client = PoolClient(
         id="7", name="agent", pid=7, owner=owner, transport="socket", allow_trim=False, reported_at=1,
         pools=(), counters={}, problems=("the jax adapter failed",), simulated=False,
     )  # fmt: skip
-    snapshot = model.Snapshot(
+    snapshot = Snapshot(
         time=1, sampled_at=1, interval_seconds=1, peak_window_seconds=120, version="0", simulated=False,
-        nvml_up=True, store_up=True, oom_events_on_unknown_gpus=0, host=model.Host(2, 1),
+        nvml_up=True, store_up=True, oom_events_on_unknown_gpus=0, host=Host(2, 1),
         gpus=(gpu,), processes=(process,), workloads=(), clients=(client,),
     )  # fmt: skip
     holders = (

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from prometheus_client import parser
 from prometheus_client.openmetrics import parser as openmetrics_parser
 
-from gpumemd.model import Host, Owner, Pool, PoolClient, Snapshot
+from gpumemd.model import Owner
+from gpumemd.snapshot import Host, Pool, PoolClient, Snapshot
 from gpumemd.web.exposition import Exposition
 
 NODE = Snapshot(

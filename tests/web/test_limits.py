@@ -15,7 +15,7 @@ import uvloop
 
 from gpumemd.model import Series
 from gpumemd.web import limits, server
-from gpumemd.web.app import create_app
+from gpumemd.web.front import create_front
 from gpumemd.web.guard import Access
 from harness import TOKEN, wait_for
 
@@ -32,8 +32,8 @@ class Web:
         self._cleanup = cleanup
         listener = server.listen("127.0.0.1", 0)
         self.address = listener.getsockname()
-        daemon = SimpleNamespace(history=self._history, put_client=print)
-        http = server.Server(create_app(daemon, Access(TOKEN), 0), pem, pem)
+        daemon = SimpleNamespace(history=self._history, put_client=print, interval=1)
+        http = server.Server(create_front(daemon, Access(TOKEN), 0), pem, pem)
         loop = uvloop.new_event_loop()
         thread = threading.Thread(target=loop.run_until_complete, args=[http.serve([listener])])
         thread.start()

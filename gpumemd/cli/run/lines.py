@@ -1,7 +1,6 @@
 """Tells the optional FILE of `run --lines` from the command."""
 
 import os
-import shutil
 
 import click
 
@@ -23,6 +22,8 @@ class CommandWithLines(click.Command):
 
 
 def _starts_with_a_file(words: list[str]) -> bool:
+    import shutil  # Here, since it loads three compressors and most runs have no use for it.
+
     if len(words) < 2 or words[0].startswith("-"):
         return False
     return not shutil.which(words[0]) or (words[1] == "--" and os.sep not in words[0])

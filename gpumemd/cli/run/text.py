@@ -1,10 +1,9 @@
-"""The report of a run as text. It does without rich, which would double the start-up."""
+"""The report of a run as text. For a quick start it does without rich, and loads the rare parts late."""
 
 import math
 from collections.abc import Iterator
 
 from gpumemd.accounting.job_wording import HOST_MEASURES
-from gpumemd.cli.explanation_text import failure_lines, process_lines
 from gpumemd.cli.run.report import RunJson
 from gpumemd.cli.text import SIMULATED, printable, size_or_dash
 from gpumemd.model import Incident
@@ -23,7 +22,7 @@ def as_text(report: RunJson, wants_lines: bool) -> str:
         _totals(report),
         _processes(report),
         _lines(report) if wants_lines else (),
-        _incidents(report["incidents"]),
+        _incidents(report["incidents"]) if report["incidents"] else (),
     )
     return "\n".join(printable(line) for part in parts for line in part)
 
@@ -98,6 +97,8 @@ def _describe(pool: RunJson) -> str:
 
 
 def _lines(report: RunJson) -> Iterator[str]:
+    from gpumemd.cli.explanation_text import process_lines
+
     if not report["lines"]:
         yield from (
             "",
@@ -113,6 +114,8 @@ def _lines(report: RunJson) -> Iterator[str]:
 
 def _incidents(incidents: list[Incident]) -> Iterator[str]:
     """Last, where the eye falls. Beside a crash, the failures that were caught are only counted."""
+    from gpumemd.cli.explanation_text import failure_lines
+
     serious = [each for each in incidents if each.fatal is not False]
     for incident in serious[:_MOST_FATAL_SHOWN]:
         yield from ("", incident.verdict)
@@ -121,5 +124,5 @@ def _incidents(incidents: list[Incident]) -> Iterator[str]:
         yield from filter(None, [incident.advice])
     if more := len(serious[_MOST_FATAL_SHOWN:]):
         yield from ("", f"{more} more failed. The report of --json has them.")
-    if incidents and not serious:
+    if not serious:
         yield from ("", f"The command caught this and went on: {incidents[0].verdict}")

@@ -1,7 +1,7 @@
 """A GPU's ledger as a bar. Each part has its own character, so the bar reads without colour too."""
 
 from gpumemd.cli.views.layout import StyledLine, styled
-from gpumemd.model import GpuMemory
+from gpumemd.snapshot import GpuMemory
 
 _LOOKS = {
     "driver": ("▪", "bright_black"),

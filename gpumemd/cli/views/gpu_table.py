@@ -7,7 +7,7 @@ from gpumemd.cli.text import percent_or_dash, size_or_dash
 from gpumemd.cli.views.bar import bar
 from gpumemd.cli.views.layout import Column, StyledLine, paragraph, size_cell, styled, table
 from gpumemd.cli.views.process_table import process_name
-from gpumemd.model import Gpu, GpuMemory
+from gpumemd.snapshot import Gpu, GpuMemory
 from gpumemd.units import counted, format_duration
 
 _COLUMNS = [

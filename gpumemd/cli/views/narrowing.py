@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from gpumemd.accounting.rows import ViewSnapshot, mig_places
-from gpumemd.model import Gpu, Owner
+from gpumemd.model import Owner
 from gpumemd.protocol import uuid_key
 from gpumemd.selection import OnGpu, uuids_of, uuids_within
+from gpumemd.snapshot import Gpu
 
 
 @dataclass(frozen=True)

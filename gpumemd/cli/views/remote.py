@@ -16,7 +16,8 @@ from pydantic import TypeAdapter, ValidationError
 from gpumemd.accounting.rows import ViewSnapshot
 from gpumemd.cli.text import printable
 from gpumemd.errors import GpumemdError, Refusal
-from gpumemd.model import Host, Incident, Job
+from gpumemd.model import Incident, Job
+from gpumemd.snapshot import Host
 
 T = TypeVar("T")
 
