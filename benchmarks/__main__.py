@@ -10,15 +10,16 @@ NEED_A_GPU = {"spikes", "slowdown"}
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
 @click.option("--processes", default=32, help="CUDA processes to start for `cost`, where there is CUDA.")
 @click.option("--restless", is_flag=True, help="Have each of them free and allocate once a second.")
+@click.option("--busy", is_flag=True, help="Have one of them run kernels.")
 @click.option("--clients", default=64, help="Clients for `cost`.")
 @click.option("--seconds", default=30, help="How long `cost` and `slowdown` measure. 900 fills the history.")
 @click.option("--spike-count", default=100, help="Spikes of each length.")
 def main(
-    parts: list[str], processes: int, restless: bool, clients: int, seconds: int, spike_count: int
+    parts: list[str], processes: int, restless: bool, busy: bool, clients: int, seconds: int, spike_count: int
 ) -> None:
     """Run these PARTS of the benchmark, or all."""
     measures = {
-        "cost": lambda: cost.measure(processes, restless, clients, seconds),
+        "cost": lambda: cost.measure(processes, restless, busy, clients, seconds),
         "jobs": stored_jobs.measure,
         "library": library.measure,
         "spikes": lambda: spikes.measure(spike_count),

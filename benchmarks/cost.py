@@ -44,10 +44,10 @@ def reporting_clients(daemon: Exporter, count: int) -> Iterator[None]:
             connection.close()
 
 
-def measure(processes: int, restless: bool, clients: int, seconds: float) -> None:
+def measure(processes: int, restless: bool, busy: bool, clients: int, seconds: float) -> None:
     with contextlib.ExitStack() as stack:
         if cuda_load.cuda_is_present():
-            stack.enter_context(cuda_load.workers(processes, restless))
+            stack.enter_context(cuda_load.workers(processes, restless, busy))
         peer = stack.enter_context(exporters.peer())
         default = stack.enter_context(exporters.ours())
         contenders = [peer, default, stack.enter_context(exporters.ours("--watch-interval", "0"))]
@@ -61,16 +61,18 @@ def measure(processes: int, restless: bool, clients: int, seconds: float) -> Non
         print(f"{len(snapshot['processes'])} processes; CPU over {seconds:g} s, with a scrape every 15 s")
 
         all_before, sampler_before = default.cpu_seconds(), exporters.cpu_seconds(default.processes()[1].pid)
-        cpu, scrapes = _cpu_shares(contenders, seconds), _scrape_seconds(contenders)
-        print(f"{'':32}{'CPU':>16}{'first scrape':>20}{'PSS':>10}{'start':>8}")
+        cpu = _cpu_shares(contenders, seconds)
+        sampler = exporters.cpu_seconds(default.processes()[1].pid) - sampler_before
+        samplers_share = sampler / (default.cpu_seconds() - all_before)
+        scrapes = [_scrape_seconds(contenders, is_regular) for is_regular in (True, False)]
+        print(f"{'':32}{'CPU':>16}{'regular scrape':>20}{'lone scrape':>20}{'PSS':>10}{'start':>8}")
         for each in contenders:
+            times = "".join(f"{took[each] * 1e3:9.2f} ms {took[each] / took[peer]:6.2f}x" for took in scrapes)
             print(
-                f"{each.name:32}{cpu[each]:8.2%} {cpu[each] / cpu[peer]:6.2f}x"
-                f"{scrapes[each] * 1e3:9.2f} ms {scrapes[each] / scrapes[peer]:6.2f}x"
+                f"{each.name:32}{cpu[each]:8.2%} {cpu[each] / cpu[peer]:6.2f}x{times}"
                 f"{each.pss_bytes() / MIB:6.0f} MiB{each.seconds_to_first_scrape:6.2f} s"
             )
-        sampler = exporters.cpu_seconds(default.processes()[1].pid) - sampler_before
-        print(f"the sampler's share of gpumemd's CPU: {sampler / (default.cpu_seconds() - all_before):.0%}")
+        print(f"the sampler's share of gpumemd's CPU: {samplers_share:.0%}")
         sampler_profile.measure(min(seconds, 10))
         views.measure(contenders[-1] if clients else default)
 
@@ -85,10 +87,12 @@ def _cpu_shares(contenders: list[Exporter], seconds: float) -> dict[Exporter, fl
     return {each: (each.cpu_seconds() - before[each]) / (time.monotonic() - started) for each in contenders}
 
 
-def _scrape_seconds(contenders: list[Exporter]) -> dict[Exporter, float]:
+def _scrape_seconds(contenders: list[Exporter], is_regular: bool) -> dict[Exporter, float]:
+    """With a header that was never seen before, a scrape cannot have been foreseen."""
     times: dict[Exporter, list[float]] = {each: [] for each in contenders}
-    for _ in range(11):
+    for number in range(11):
+        accept = PROMETHEUS_HEADERS["Accept"] + ("" if is_regular else f",x/{number};q=0.1")
         for each in contenders:
             time.sleep(SCRAPE_SECONDS / len(contenders) * random.uniform(0.8, 1.2))
-            times[each].append(each.fetch("/metrics", PROMETHEUS_HEADERS)[1])
+            times[each].append(each.fetch("/metrics", PROMETHEUS_HEADERS | {"Accept": accept})[1])
     return {each: statistics.median(taken) for each, taken in times.items()}

@@ -10,6 +10,20 @@ from multiprocessing.connection import Connection
 
 from gpumemd.units import MIB
 
+_SPINNING_KERNEL = b""".version 6.0
+.target sm_50
+.address_size 64
+.entry spin() {
+    .reg .u64 end, now;
+    .reg .pred is_early;
+    mov.u64 end, %globaltimer;
+    add.u64 end, end, 10000000;
+  again:
+    mov.u64 now, %globaltimer;
+    setp.lt.u64 is_early, now, end;
+    @is_early bra again;
+}"""
+
 
 class Context:
     def __init__(self) -> None:
@@ -38,6 +52,15 @@ class Context:
             pass
         self.free(pointer)
 
+    def run_kernels(self, until: Connection) -> None:
+        """Of 10 ms, for half of the time."""
+        module, kernel = ctypes.c_void_p(), ctypes.c_void_p()
+        self.call("cuModuleLoadData", ctypes.byref(module), _SPINNING_KERNEL)
+        self.call("cuModuleGetFunction", ctypes.byref(kernel), module, b"spin")
+        while not until.poll(0.01):
+            self.call("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, None, None, None)
+            self.call("cuCtxSynchronize")
+
 
 def cuda_is_present() -> bool:
     try:
@@ -46,10 +69,12 @@ def cuda_is_present() -> bool:
         return False
 
 
-def _work(line: Connection, restless: bool) -> None:
+def _work(line: Connection, restless: bool, busy: bool) -> None:
     context = Context()
     held = context.allocate(2 * MIB)
     line.send(None)
+    if busy:
+        context.run_kernels(until=line)
     with contextlib.suppress(EOFError):
         while True:
             if line.poll(random.uniform(0.5, 1.5) if restless else None):
@@ -63,14 +88,17 @@ def _work(line: Connection, restless: bool) -> None:
 
 
 @contextlib.contextmanager
-def workers(count: int, restless: bool = False) -> Iterator[dict[int, Connection]]:
-    """Lines by PID, which take (delay, size, seconds) for a spike. Restless ones resize once a second."""
+def workers(count: int, restless: bool = False, busy: bool = False) -> Iterator[dict[int, Connection]]:
+    """Lines by PID, which take (delay, size, seconds) for a spike. Restless ones resize once a second.
+
+    With `busy`, the first runs kernels.
+    """
     spawn = multiprocessing.get_context("spawn")
     processes, lines = [], {}
     try:
-        for _ in range(count):
+        for number in range(count):
             ours, theirs = spawn.Pipe()
-            processes.append(spawn.Process(target=_work, args=(theirs, restless)))
+            processes.append(spawn.Process(target=_work, args=(theirs, restless, busy and not number)))
             processes[-1].start()
             theirs.close()
             lines[processes[-1].pid] = ours

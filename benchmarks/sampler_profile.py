@@ -42,7 +42,8 @@ def measure(seconds: float) -> None:
         calls.clear()
         end, began = time.monotonic() + seconds, time.thread_time()
         while time.monotonic() < end:
-            sleep(max(sampler.work(), 0))
+            sampler.work()
+            sampler.wait(sleep)
         whole = time.thread_time() - began
         print(f"a sampler alone takes {whole / seconds:.2%} of a core, with the timing itself:")
         for name, cpu in spent.most_common(_ROWS):
