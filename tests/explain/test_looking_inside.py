@@ -64,6 +64,27 @@ def test_roles_add_up_with_views_and_tied_weights_counted_once(torch):
     del job
 
 
+@pytest.mark.parametrize("dropping", ["other.grad = None", "del other.grad", "setattr(other, 'grad', None)"])
+def test_no_gradient_is_read_while_a_thread_is_in_the_middle_of_dropping_one(dropping):
+    weight, other, has_begun, may_end = Parameter(MIB), Parameter(MIB), threading.Event(), threading.Event()
+
+    class SlowToFree:
+        def __del__(self):
+            has_begun.set()
+            may_end.wait()
+
+    weight.grad, other.grad = Tensor(MIB), SlowToFree()
+    many_names = "; ".join(f"name{number} = 0" for number in range(300))  # So the instruction has a prefix.
+    thread = threading.Thread(target=exec, args=[f"{many_names}; {dropping}", {"other": other}])
+    thread.start()
+    has_begun.wait()
+    meanwhile = failure().roles.gradients_bytes
+    may_end.set()
+    thread.join()
+    other.grad = None
+    assert (meanwhile, failure().roles.gradients_bytes) == (0, MIB)
+
+
 def test_a_first_step_counts_the_state_that_is_still_to_come():
     weight = Parameter(8 * MIB)
     optimizer = Adam([weight])

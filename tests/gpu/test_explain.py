@@ -65,6 +65,10 @@ def explain_live(directory, script, backend, own_recording=False):
     return run
 
 
+def look_all_the_time(directory):
+    return Run(directory, "looks", "looked_at_all_the_time", flags=None).finish()
+
+
 def record_lines(directory, backend):
     flags = ["--lines", directory / f"{backend}.pickle"]
     run = Run(directory, f"lines-{backend}", "slow_leak", backend=backend, flags=flags)
@@ -166,3 +170,10 @@ def test_the_lines_add_up_to_an_early_peak(runs, task):
     viewer = pytest.importorskip("torch.cuda._memory_viz")
     with open(process["snapshot"], "rb") as file:
         assert "<html" in viewer.trace_plot(pickle.load(file))
+
+
+@for_tasks(look_all_the_time, [()])
+def test_a_job_that_drops_its_gradients_survives_a_look_at_any_moment(runs, task):
+    run = runs[task].result()
+    assert run.status == 0, run.log
+    assert run.printed["with_gradients"] > 10

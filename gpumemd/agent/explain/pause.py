@@ -8,11 +8,13 @@ import time
 from collections.abc import Iterator
 
 from gpumemd.agent.explain import stacks
+from gpumemd.agent.explain.gradient_guard import GradientGuard
 from gpumemd.agent.explain.stacks import Stack
 
 LOOK_SECONDS = 0.2  # For searching. Summing up and letting go must fit into half a second with it.
 _SWITCH_SECONDS = 0.3
 _SHARE_OF_A_LOOP = 0.02
+_DROPPING_GRADIENTS_SECONDS = 0.05
 
 _libc = ctypes.CDLL(None)
 
@@ -37,6 +39,9 @@ def job_paused() -> Iterator[None]:
     sys.setswitchinterval(_SWITCH_SECONDS)
     try:
         sleep(0.0002)  # Threads that already wait by the old interval get their turn now.
+        guard, latest = GradientGuard(), time.monotonic() + _DROPPING_GRADIENTS_SECONDS
+        while not guard.is_safe() and time.monotonic() < latest:
+            sleep(0.001)
         yield
     finally:
         sys.setswitchinterval(interval + 1e-7)  # It is cut to whole microseconds, and would drift.

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from gpumemd.agent.explain import objects
+from gpumemd.agent.explain.gradient_guard import GradientGuard
 from gpumemd.agent.explain.search import TensorHolding
 from gpumemd.agent.explain.tally import DeviceTally, Piece, Role
 
@@ -25,6 +26,7 @@ class TorchTensors:
         self.optimizers: list[object] = []
         self._torch, self._device_type, self._deadline = torch, device_type, deadline
         self._tensor = torch.Tensor
+        self._guard = GradientGuard()
         self._parameters: set[int] = set()
         self._wrappers: dict[int, bool] = {}
 
@@ -74,7 +76,7 @@ class TorchTensors:
         if pieces:
             holding.tensors.append(tensor)
             if not has_graph:
-                self._take(self._read(tensor, "grad"), Role.GRADIENT)
+                self._take_gradient(tensor)
         return bool(pieces)
 
     def groups_of(self, optimizer: object) -> list[dict[str, Any]]:
@@ -139,7 +141,11 @@ class TorchTensors:
                 self._parameters.add(key)
                 self.trainable_bytes[device] += size
         if trainable:
-            self._take(self._read(parameter, "grad"), Role.GRADIENT)
+            self._take_gradient(parameter)
+
+    def _take_gradient(self, tensor: object) -> None:
+        if self._guard.is_safe():
+            self._take(self._read(tensor, "grad"), Role.GRADIENT)
 
     def _take(self, tensor: object, role: Role) -> None:
         for device, key, size in self.pieces(tensor):
