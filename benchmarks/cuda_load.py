@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import multiprocessing
 import random
 import time
@@ -52,14 +53,17 @@ class Context:
             pass
         self.free(pointer)
 
-    def run_kernels(self, until: Connection) -> None:
-        """Of 10 ms, for half of the time."""
+    @functools.cached_property
+    def _kernel(self) -> ctypes.c_void_p:
         module, kernel = ctypes.c_void_p(), ctypes.c_void_p()
         self.call("cuModuleLoadData", ctypes.byref(module), _SPINNING_KERNEL)
         self.call("cuModuleGetFunction", ctypes.byref(kernel), module, b"spin")
-        while not until.poll(0.01):
-            self.call("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, None, None, None)
-            self.call("cuCtxSynchronize")
+        return kernel
+
+    def work(self) -> None:
+        """Keep one thread of the GPU busy for 10 ms."""
+        self.call("cuLaunchKernel", self._kernel, 1, 1, 1, 1, 1, 1, 0, None, None, None)
+        self.call("cuCtxSynchronize")
 
 
 def cuda_is_present() -> bool:
@@ -73,8 +77,8 @@ def _work(line: Connection, restless: bool, busy: bool) -> None:
     context = Context()
     held = context.allocate(2 * MIB)
     line.send(None)
-    if busy:
-        context.run_kernels(until=line)
+    while busy and not line.poll(0.01):
+        context.work()
     with contextlib.suppress(EOFError):
         while True:
             if line.poll(random.uniform(0.5, 1.5) if restless else None):

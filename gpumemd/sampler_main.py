@@ -31,4 +31,4 @@ def _work(line: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    work_for(int(sys.argv[2]), _work, is_ours=sys.argv[1] == "stream")
+    work_for(int(sys.argv[2]), _work, may_fork=sys.argv[1] == "answer")

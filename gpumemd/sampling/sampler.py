@@ -87,7 +87,7 @@ class Sampler:
         return bool(listen(self._pause_until(self._next_work)))
 
     def _pass_ticks(self, listen: Listen) -> bool:
-        """Do the ticks up to the next sample, for as long as they are on time and all alike.
+        """Do the ticks up to the next sample, for as long as they are on time and no GPU fails.
 
         They are most of our time. After each sleep the processor's caches are so cold that one call of a
         Python function adds a fifth to a tick. So while nothing changes, this makes none.
@@ -100,7 +100,7 @@ class Sampler:
         heartbeat, patience, clock = self._heartbeat.cells, self._assignment.patience, time.monotonic
         tick, last_look, longest_gap = self._next_tick, self._last_look, self._longest_gap
         try:
-            while tick < until and (pause := tick - clock()) > 0:
+            while tick < until and self._gpus is gpus and (pause := tick - clock()) > 0:
                 heartbeat[GPU_CELL], heartbeat[DEADLINE_CELL] = NO_GPU, tick + patience
                 if listen(pause):
                     return True
@@ -112,7 +112,6 @@ class Sampler:
                             return False
                         self._look_at(due)
                         probes = [gpu.probe() for gpu in due]
-                        until = until if self._gpus is gpus else now  # One has failed.
                         break
                 if now - last_look > longest_gap and not all_rest:
                     longest_gap = now - last_look

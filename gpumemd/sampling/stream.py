@@ -8,20 +8,29 @@ from functools import partial
 from typing import Any
 
 from gpumemd.heap import release_free_memory
-from gpumemd.sampling.children.channel import Channel
+from gpumemd.sampling.children.channel import Channel, wait_for_news
 from gpumemd.sampling.children.heartbeat import Heartbeat
 from gpumemd.sampling.nvml.driver import Driver, DriverError
 from gpumemd.sampling.readings import DriverFailed, SampleNow, SamplerError
-from gpumemd.sampling.sampler import Sampler
+from gpumemd.sampling.sampler import Listen, Sampler
+
+_SHORTEST_EPOLL_SECONDS = 0.002
+
+
+def _listener(line: socket.socket, watch_interval: float) -> Listen:
+    """A sleep costs less with epoll, but that counts in whole milliseconds."""
+    if watch_interval < _SHORTEST_EPOLL_SECONDS:
+        return partial(wait_for_news, [line])
+    news = select.epoll()
+    news.register(line, select.EPOLLIN)
+    return partial(news.poll, maxevents=1)
 
 
 def stream(api: Any, line: socket.socket) -> None:
     """Until the parent closes the line, or a fresh NVML is needed."""
     channel = Channel(line)
     assignment, heartbeat_descriptor = channel.receive()
-    news = select.epoll()  # Unlike `select`, it is not told of the line again before each sleep.
-    news.register(line, select.EPOLLIN)
-    listen = partial(news.poll, maxevents=1)
+    listen = _listener(line, assignment.watch_interval)
     try:
         with contextlib.closing(Driver(api)) as driver:
             sampler = Sampler(driver, assignment, channel.send, Heartbeat(heartbeat_descriptor))

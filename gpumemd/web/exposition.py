@@ -96,8 +96,10 @@ class Exposition:
         if (is_openmetrics, gzipped) not in self._bodies:
             body = b"".join(self._parts(encode, is_openmetrics))
             self._bodies[is_openmetrics, gzipped] = gzip.compress(body, 1) if gzipped else body
-        encoding = {"Content-Encoding": "gzip", "Vary": "Accept-Encoding"} if gzipped else {}
-        return self._bodies[is_openmetrics, gzipped], {"Content-Type": content_type, **encoding}
+        headers = {"Content-Type": content_type, "Vary": "Accept-Encoding"}
+        return self._bodies[is_openmetrics, gzipped], headers | {
+            "Content-Encoding": "gzip"
+        } if gzipped else headers
 
     def _parts(self, encode: Callable[[Any], bytes], is_openmetrics: bool) -> Iterator[bytes]:
         for metric, family in self._families.items():

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gpumemd.daemon.daemon import Daemon
+from gpumemd.errors import Refusal
 from gpumemd.heap import release_free_memory
 from gpumemd.web.exposition import Exposition
-from gpumemd.web.guard import Access, Guard
+from gpumemd.web.guard import Access, Guard, refusal_response
 from gpumemd.web.limits import HeadLimit, ReadQueues
 from gpumemd.web.responses import in_slices
 from gpumemd.web.rhythm import Rhythms
@@ -25,17 +25,31 @@ def create_front(daemon: Daemon, access: Access, max_pids: int) -> ASGIApp:
     scrapes = _Scrapes(daemon, max_pids)
     daemon.after_sample = scrapes.prepare
 
-    async def healthz(_: Request) -> Response:
+    def healthz(_: Request) -> Response:
         return _probe(None)
 
-    async def readyz(_: Request) -> Response:
+    def readyz(_: Request) -> Response:
         return _probe(None if daemon.ready else "the first sample is still being taken")
 
-    async def livez(_: Request) -> Response:
+    def livez(_: Request) -> Response:
         return _probe(daemon.needs_restart)
 
-    routes = [Route(f"/{answer.__name__}", answer) for answer in (scrapes.metrics, healthz, readyz, livez)]
-    return HeadLimit(Guard(Router(routes, default=ReadQueues(_LateApp(daemon))), access))
+    answers = {f"/{answer.__name__}": answer for answer in (scrapes.metrics, healthz, readyz, livez)}
+    all_else = ReadQueues(_LateApp(daemon))
+
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        app: ASGIApp = all_else
+        if answer := answers.get(scope["path"].removesuffix("/")):
+            app = answer(Request(scope)) if scope["method"] in ("GET", "HEAD") else _only_for_reading()
+        await app(scope, receive, send)
+
+    return HeadLimit(Guard(route, access))
+
+
+def _only_for_reading() -> Response:
+    response = refusal_response(Refusal(405, "Method Not Allowed"))
+    response.headers["Allow"] = "GET, HEAD"
+    return response
 
 
 def _probe(problem: str | None) -> Response:
@@ -54,7 +68,7 @@ class _Scrapes:
         self._exposition = Exposition(lambda: daemon.snapshot, max_pids)
         self._rhythms: Rhythms[_Scraper] = Rhythms()
 
-    async def metrics(self, request: Request) -> Response:
+    def metrics(self, request: Request) -> Response:
         accept, encodings = (request.headers.get(name, "") for name in ("accept", "accept-encoding"))
         scraper = _Scraper(request.client.host if request.client else None, accept, "gzip" in encodings)
         self._rhythms.note(scraper, time.monotonic())

@@ -67,6 +67,18 @@ def test_busy_and_idle_processes_show_their_own_utilization(serve, job):
     daemon.wait_for_metric("process_gpu_utilization_ratio", 0, pid=busy.pid)
 
 
+def test_a_moment_of_work_on_an_idle_gpu_ends_the_idle_time(serve, job):
+    worker, daemon = job(CONTEXT), serve("--interval", "1s")
+
+    def idle_seconds():
+        return daemon.get(f"/v1/processes/{worker.pid}").get("idle_seconds", 0)
+
+    for _ in range(3):
+        wait_for(lambda: idle_seconds() >= 3)
+        worker.do("for _ in range(5): cuda.work()")
+        wait_for(lambda: idle_seconds() < 3, seconds=4)
+
+
 def test_spikes_of_25_ms_reach_every_peak(serve, job):
     worker, daemon = job(CONTEXT), serve("--interval", "100ms")
     peaks = {

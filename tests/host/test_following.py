@@ -43,7 +43,8 @@ class ScriptedProcFs(ProcFs):
         return set(self.parents)
 
     def stat(self, pid):
-        return self._stat._replace(parent=self.parents[pid]) if pid in self.parents else None
+        parent = self.parents.get(pid)
+        return self._stat._replace(parent=parent, start_ticks=parent) if parent else None
 
 
 def test_proc_is_listed_only_when_the_new_pids_are_many_or_unknown():
@@ -55,6 +56,18 @@ def test_proc_is_listed_only_when_the_new_pids_are_many_or_unknown():
         procfs.parents[pid], procfs.last = 10, last
         forest.refresh()
         assert (pid in forest.descendants([10]), procfs.listings) == (True, listings)
+
+
+@pytest.mark.parametrize(("earlier_last", "last"), [(100, 102), (100, 5000), (30_000, 102)])
+def test_a_reused_pid_has_its_own_parent(earlier_last, last):
+    forest = Forest(procfs := ScriptedProcFs())
+    procfs.parents |= {101: 10, 102: 1}
+    procfs.last = earlier_last
+    forest.refresh()
+    procfs.parents |= {101: 1, 102: 10}
+    procfs.last = last
+    forest.refresh()
+    assert list(forest.descendants([10])) == [102]
 
 
 def test_a_followed_stat_shows_each_change_and_the_end(job):
@@ -73,7 +86,7 @@ def test_followed_stats_leave_most_descriptors_to_others(cleanup):
     resource.setrlimit(resource.RLIMIT_NOFILE, (800, limits[1]))
     before = len(os.listdir("/proc/self/fd"))
     files = [ProcFs().follow_stat(os.getpid()) for _ in range(1000)]
-    assert len(os.listdir("/proc/self/fd")) <= before + 100
+    assert len(os.listdir("/proc/self/fd")) <= before + 50
     assert all(file.read().parent == os.getppid() for file in files)
     for file in files:
         file.close()

@@ -186,3 +186,17 @@ def test_usage_goes_on_when_a_hung_driver_returns(gpu, job):
     gpu.heal()
     gpu.hold(worker.pid, GIB)
     wait_for(lambda: worker.value("gpumemd.process_usage().gpu_memory_bytes") == GIB)
+
+
+def test_more_children_than_select_has_descriptors_are_followed(gpu, job):
+    worker = job("import gpumemd, subprocess")
+    worker.do("""
+        with gpumemd.MemoryMonitor(children=True) as monitor:
+            children = [subprocess.Popen(["sleep", "60"]) for _ in range(1100)]
+            try:
+                for _ in range(3):
+                    monitor.peak_host_bytes
+            finally:
+                [child.kill() for child in children]
+    """)
+    assert worker.value("monitor.peak_gpu_bytes") == 0

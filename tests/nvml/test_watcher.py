@@ -80,13 +80,11 @@ def test_a_full_sample_asks_the_empty_lists_when_memory_is_unexplained_and_now_a
     assert watcher.look_closely(device.used()).processes == {1: GIB, 2: MIB}
 
 
-@pytest.mark.parametrize(("processes", "seconds"), [(16, 1), (17, 5)])
-def test_memory_that_changes_hands_unseen_is_found_by_a_full_sample(clock, processes, seconds):
-    device, watcher = settled(dict.fromkeys(range(processes), GIB), ListBudget())
+def test_memory_that_changes_hands_unseen_is_found_by_the_next_sample():
+    device, watcher = settled(dict.fromkeys(range(32), GIB), ListBudget())
     device.sizes |= {0: GIB - MIB, 1: GIB + MIB}
-    while not watcher.look_closely(device.used()) and clock.now < 10:
-        clock.now += 1
-    assert (watcher.level.processes, max(clock.now, 1), len(device.lists)) == (device.sizes, seconds, 1)
+    assert watcher.look() is None
+    assert watcher.look_closely(device.used()).processes == device.sizes
 
 
 class TestManyProcessesThatKeepAllocating:
@@ -109,7 +107,7 @@ class TestManyProcessesThatKeepAllocating:
             level = self.tick()
             assert level.used == self.device.used()
             assert level.unattributed in (None, OVERHEAD)
-        assert 5 <= len(self.device.lists) <= 15
+        assert 15 <= len(self.device.lists) <= 25
 
     @pytest.mark.parametrize("steps", [[256], [100, 200, 260], [64, 128, 192, 256, 320]])
     def test_a_large_spike_reaches_its_process(self, steps):
@@ -133,14 +131,12 @@ class TestManyProcessesThatKeepAllocating:
         self.device.sizes[4] += 258 * MIB
         assert self.watcher.look().processes == self.device.sizes
 
-    def test_a_total_that_ran_ahead_of_its_list_is_explained_by_the_next_sample(self):
+    def test_a_total_that_ran_ahead_of_its_list_is_explained_at_the_next_tick(self):
         self.watcher.look_closely(self.device.used())
         self.device.unlisted += 128 * MIB
         self.watcher.look()
         self.device.unlisted, self.device.sizes[1] = OVERHEAD, GIB + 128 * MIB
-        self.watcher.look()
-        self.watcher.look_closely(self.device.used())
-        assert self.watcher.level.processes == self.device.sizes
+        assert self.watcher.look().processes == self.device.sizes
 
     def test_a_small_change_gets_its_list_with_the_next_sample(self):
         self.device.sizes[1] += MIB

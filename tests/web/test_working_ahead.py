@@ -57,3 +57,11 @@ def test_fastapi_is_loaded_by_the_first_request_that_needs_it(node, gpu, scratch
     assert "fastapi" not in daemon.log
     assert daemon.get("/v1/gpus")[0]["up"]
     assert "fastapi" in daemon.log
+
+
+@pytest.mark.parametrize("path", ["/metrics", "/readyz"])
+def test_the_routes_ahead_of_fastapi_behave_like_its_own(daemon, path):
+    assert daemon.http.get(path + "/").is_success
+    assert (daemon.http.head(path).status_code, daemon.http.head(path).content) == (200, b"")
+    refused = daemon.write("POST", path)
+    assert (refused.status_code, refused.json()) == (405, daemon.write("POST", "/v1/gpus").json())

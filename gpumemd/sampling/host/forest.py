@@ -17,33 +17,38 @@ class Forest:
         self._procfs = procfs
         self._parents: dict[int, int] = {}
         self._children: dict[int, set[int]] = {}
+        self._start_ticks: dict[int, int] = {}
         self._listed_at, self._listed_up_to = -math.inf, 0
+        self._next_pid = 0
         self._newest = range(0)  # The PIDs that were new at the last refresh.
 
     def refresh(self) -> None:
-        for pid in self._candidates() - self._parents.keys():
-            if (stat := self._procfs.stat(pid)) and not stat.is_thread:
-                self._parents[pid] = stat.parent
-                self._children.setdefault(stat.parent, set()).add(pid)
+        now, last_pid = time.monotonic(), self._procfs.last_pid()
+        first, end = self._next_pid, 0 if last_pid is None else last_pid + 1
+        earlier, self._newest = self._newest, range(max(first, end - _MOST_UNLISTED_PIDS), end)
+        are_few = 0 < first <= end <= self._listed_up_to + _MOST_UNLISTED_PIDS
+        if are_few and now < self._listed_at + _LIST_SECONDS:
+            pids = {*earlier, *self._newest}  # Twice, since a PID is given out before its process shows.
+        else:
+            pids, self._listed_at, self._listed_up_to = self._procfs.pids(), now, end
+            for pid in self._parents.keys() - pids:
+                self._forget(pid)
+        self._next_pid = end
+        for pid in pids:
+            may_be_reused = first <= pid < end if first <= end else not end <= pid < first
+            if may_be_reused or pid in earlier or pid not in self._parents:
+                self._read(pid)
 
-    def _candidates(self) -> set[int]:
-        now, end, earlier = time.monotonic(), (self._procfs.last_pid() or 0) + 1, self._newest
-        self._newest = range(max(earlier.stop, end - _MOST_UNLISTED_PIDS), end)
-        are_few = 1 < earlier.stop <= end <= self._listed_up_to + _MOST_UNLISTED_PIDS
-        # A known PID among the new ones may have another owner by now.
-        if (
-            are_few
-            and now < self._listed_at + _LIST_SECONDS
-            and self._parents.keys().isdisjoint(self._newest)
-        ):
-            return {*earlier, *self._newest}  # Twice, since a PID is given out before its process shows.
-        pids = self._procfs.pids()
-        self._listed_at, self._listed_up_to = now, end
-        for pid in self._parents.keys() - pids:
+    def _read(self, pid: int) -> None:
+        stat = self._procfs.stat(pid)
+        if pid in self._parents and not (stat and stat.start_ticks == self._start_ticks[pid]):
             self._forget(pid)
-        return pids
+        if stat and not stat.is_thread and pid not in self._parents:
+            self._parents[pid], self._start_ticks[pid] = stat.parent, stat.start_ticks
+            self._children.setdefault(stat.parent, set()).add(pid)
 
     def _forget(self, pid: int) -> None:
+        del self._start_ticks[pid]
         parent, orphans = self._parents.pop(pid), self._children.pop(pid, set())
         if siblings := (self._children.pop(parent, set()) - {pid}) | orphans:
             self._children[parent] = siblings

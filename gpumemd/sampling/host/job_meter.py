@@ -111,7 +111,7 @@ class JobMeter:
 
     def find_kills(self, kills_on_machine: int | None, is_last_look: bool = False) -> None:
         """Given how many kills the whole machine has had since the last call, if it tells."""
-        now, self.job.kills = time.monotonic(), []
+        now, self.job.kills, new = time.monotonic(), [], 0
         if kills_on_machine != 0:
             counted = self._cgroup.oom_kills() if self._cgroup else None
             # A container's cgroup goes with its last process, and then only the machine's count is left.
@@ -124,7 +124,7 @@ class JobMeter:
             return
         victim, is_overdue = self._likely_victim(now), now > self._killed_at + _KILL_SECONDS
         # The kernel counts a kill before its victim shows any sign of it.
-        may_show = self._is_anyone_exiting() or (now == self._killed_at and self.readers and not is_last_look)
+        may_show = self._is_anyone_exiting() or (new > 0 and self.readers and not is_last_look)
         if victim or (self._owns_cgroup and (is_overdue or not may_show)):
             is_certain = self._owns_cgroup or (victim is not None and victim.status == _KILLED)
             count = self._unexplained_kills if self._owns_cgroup else 1

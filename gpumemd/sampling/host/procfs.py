@@ -173,8 +173,8 @@ class StatFile:
         if keep_open:
             with contextlib.suppress(OSError):
                 self._descriptor = os.open(procfs.path(pid, "stat"), os.O_RDONLY)
-        # Only the lowest descriptors are kept, so that these never crowd others out.
-        if self._descriptor and self._descriptor > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8:
+        # Only the lowest descriptors are kept, so that others find room, and below the 1024 of `select`.
+        if self._descriptor and self._descriptor > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16:
             self.close()
 
     def read(self) -> Stat | None:

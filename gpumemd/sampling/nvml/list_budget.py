@@ -9,11 +9,11 @@ from gpumemd.units import MIB
 _LARGE_CHANGE = 208 * MIB
 _SUSPECT_STEP = 112 * MIB
 _ALERT_SECONDS = 0.1
-_ENTRIES_PER_SECOND, _MOST_SAVED_ENTRIES = 30, 400
+_ENTRIES_PER_SECOND, _MOST_SAVED_ENTRIES = 60, 400
 
 
 class ListBudget:
-    """A large change always is. Small ones are while the lists for both keep to an allowance."""
+    """Each list uses up an allowance of entries. When none is left, only large changes get one."""
 
     def __init__(self) -> None:
         self._entries, self._counted_at = float(_MOST_SAVED_ENTRIES), time.monotonic()
@@ -36,5 +36,5 @@ class ListBudget:
         is_large = self._climbing or used - before >= _SUSPECT_STEP or now < self._alert_until
         if not is_large and self._entries < entries:
             return False
-        self._entries = max(self._entries - entries, 0)
+        self._entries = max(self._entries - entries, -_ENTRIES_PER_SECOND)  # Large ones may overdraw.
         return True

@@ -8,7 +8,6 @@ from gpumemd.sampling.nvml.list_budget import ListBudget
 from gpumemd.sampling.readings import Level, remainder, total
 
 _EVERY_LIST_SECONDS = 5.0
-_MOST_ENTRIES_FOR_EACH_SAMPLE = 16
 
 
 class Watcher:
@@ -19,7 +18,6 @@ class Watcher:
         self.level = Level(device.uuid, 0.0, None, None, None)
         self._budget = budget
         self.settled_used: int | None = None  # While the used bytes stay at this, a look needs no list.
-        self._owes_a_list = False
         self._last_unattributed: int | None = None
         self._asked_every_list_at = -math.inf
 
@@ -29,9 +27,7 @@ class Watcher:
         if used is not None and used == self.settled_used:
             return None
         if not self._is_worth_a_list(used):
-            self.settled_used, self._owes_a_list = used, True  # The next sample makes it, at the latest.
-            if used == last.used:
-                return None
+            self.settled_used = used  # The next sample makes the list, at the latest.
             # The processes' sizes are older than this total, so the difference would mean nothing.
             self.level = Level(last.uuid, time.monotonic(), used, last.processes, None)
             return self.level
@@ -40,26 +36,17 @@ class Watcher:
     def look_closely(self, used: int | None) -> Level | None:
         """List the processes, given the used bytes that were just read. Returns the level if it changed."""
         if self._budget and time.monotonic() - self._asked_every_list_at < _EVERY_LIST_SECONDS:
-            if self._can_wait_for_a_list(used):
-                self.level = self.level._replace(time=time.monotonic())
-                return None
             level = self._list(used, everywhere=False)
             if level.unattributed is not None and level.unattributed == self._last_unattributed:
                 return self._adopt(level)
         return self._adopt(self._list(used, everywhere=True))
 
-    def _can_wait_for_a_list(self, used: int | None) -> bool:
-        """While the total stands still, a list can only find that one process took what another freed."""
-        last = self.level
-        is_accounted_for = used == self.settled_used and last.unattributed is not None
-        is_crowded = len(last.processes or ()) > _MOST_ENTRIES_FOR_EACH_SAMPLE
-        return is_crowded and is_accounted_for and not self._owes_a_list
-
     def _is_worth_a_list(self, used: int | None) -> bool:
         last = self.level
         if self._budget is None or used is None or last.used is None or not last.processes:
             return True
-        return self._budget.allows(last.used, used, len(last.processes))
+        # If the total is as before, the last list did not explain it.
+        return used == last.used or self._budget.allows(last.used, used, len(last.processes))
 
     def _list_until_explained(self, used: int | None) -> Level:
         """The lists that had processes before mostly account for the whole change. If not, ask all."""
@@ -81,7 +68,7 @@ class Watcher:
         return Level(device.uuid, now, used, processes, remainder(used, attributed) if held_still else None)
 
     def _adopt(self, level: Level) -> Level | None:
-        previous, self.level, self._owes_a_list = self.level, level, False
+        previous, self.level = self.level, level
         # The driver can update the total before the list, so list again when the unattributed bytes change.
         if level.unattributed is None:
             settled = level.used == previous.used
