@@ -98,9 +98,9 @@ class TensorHolder:
 class LineUsage:
     """The live memory that one line allocated. What backward allocates has no line."""
 
-    where: SourceLine | None
     size_bytes: int
     blocks: int
+    where: SourceLine | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -100,7 +100,7 @@ def test_a_failure_in_few_lines_and_without_its_private_part():
 
 
 def test_growth_and_peaks_by_line_with_names_kept_as_text():
-    private = JobInternals(lines=(LineUsage(replace(WHERE, file="a\x1b.py"), 10 * GIB, 2),))
+    private = JobInternals(lines=(LineUsage(10 * GIB, 2, replace(WHERE, file="a\x1b.py")),))
     growth = GpuContents(0, growth=RecordedGrowth("pytorch", 10, 10 * GIB, None, private))
     peak = GpuContents(1, peak=PeakByLine(11 * GIB, unseen_bytes=GIB, private=private))
     assert process_lines(ProcessContents(7, "It", (growth, peak))) == [

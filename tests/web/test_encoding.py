@@ -1,5 +1,7 @@
 """Our own writing of samples, against the parsers of Prometheus's client."""
 
+import dataclasses
+import typing
 from dataclasses import replace
 
 import pytest
@@ -8,6 +10,9 @@ from hypothesis import strategies as st
 from prometheus_client import parser
 from prometheus_client.openmetrics import parser as openmetrics_parser
 
+from gpumemd import explanation, model
+from gpumemd import snapshot as snapshot_records
+from gpumemd.accounting import explanation_rows, rows, tallies
 from gpumemd.model import Owner
 from gpumemd.snapshot import Host, Pool, PoolClient, Snapshot
 from gpumemd.web.exposition import Exposition
@@ -42,3 +47,16 @@ def test_each_scrape_gives_back_the_names_and_sizes_of_its_snapshot(accept, read
         assert found["gpumemd_pool_reserved_bytes"] == (labels | {"pool": name}, size)
         assert found["gpumemd_client_memory_bytes"] == (labels | {"kind": "cpu"}, size)
         assert "gpumemd_pool_limit_bytes" not in text
+
+
+@pytest.mark.parametrize("module", [model, snapshot_records, explanation, tallies, rows, explanation_rows])
+def test_what_is_left_out_as_unknown_can_be_read_back(module):
+    records = [each for each in vars(module).values() if dataclasses.is_dataclass(each)]
+    optional = [
+        (record.__name__, field)
+        for record in records
+        for field in dataclasses.fields(record)
+        if type(None) in typing.get_args(field.type)
+    ]
+    assert optional
+    assert [(name, field.name) for name, field in optional if field.default is not None] == []

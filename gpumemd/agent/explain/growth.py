@@ -48,7 +48,7 @@ class _Round:
         self.lines.append({line.where: line for line in lines})
 
     def lowest(self, where: SourceLine | None) -> LineUsage:
-        nothing = LineUsage(where, 0, 0)
+        nothing = LineUsage(0, 0, where)
         readings = (lines.get(where, nothing) for lines in self.lines)
         return min(readings, key=lambda line: line.size_bytes, default=nothing)
 
@@ -142,7 +142,7 @@ def _compare(
         first, half, last = (each.lowest(where) for each in (start, middle, end))
         if first.size_bytes <= half.size_bytes < last.size_bytes:
             lines.append(
-                LineUsage(where, last.size_bytes - first.size_bytes, max(0, last.blocks - first.blocks))
+                LineUsage(last.size_bytes - first.size_bytes, max(0, last.blocks - first.blocks), where)
             )
     for key, holder in end.holders.items():
         before, halfway = (each.holders.get(key) for each in (start, middle))

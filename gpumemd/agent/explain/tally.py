@@ -114,5 +114,5 @@ def by_line(blocks: Iterable[tuple[SourceLine | None, int]]) -> list[LineUsage]:
     sizes: defaultdict[SourceLine | None, list[int]] = defaultdict(list)
     for where, size in blocks:
         sizes[where].append(size)
-    lines = [LineUsage(where, sum(each), len(each)) for where, each in sizes.items()]
+    lines = [LineUsage(sum(each), len(each), where) for where, each in sizes.items()]
     return sorted(lines, key=lambda line: -line.size_bytes)

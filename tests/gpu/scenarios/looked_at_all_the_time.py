@@ -6,7 +6,8 @@ import time
 import torch
 from torch import nn
 
-from gpumemd.agent.explain import moments, pause
+from gpumemd.agent.explain import pause, pytorch, stacks
+from gpumemd.agent.explain.torch_allocator import TorchAllocator
 
 model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(8))).cuda()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
@@ -32,11 +33,16 @@ def by_replacing():
         weight.grad, weight.data = torch.zeros_like(weight), weight.data.clone()
 
 
+def gradients_bytes():
+    hurried = pause.Look(stacks.thread_stacks()[0], [], unlikely_seconds=0.001)
+    return pytorch.explain(TorchAllocator.started(), [0], hurried)[0].roles.gradients_bytes
+
+
 def look():
     while not done:
         time.sleep(0.0007)
         with pause.job_paused():
-            looks.append(moments.at_present())
+            looks.append(gradients_bytes())
 
 
 done, looks, history = False, [], []
@@ -53,4 +59,4 @@ for drop in (optimizer.zero_grad, by_deleting, by_name, under_a_mode, by_replaci
 assert looker.is_alive()
 done = True
 looker.join()
-print("with_gradients", sum(bool(each.roles.gradients_bytes) for found in looks for _, each in found))
+print("with_gradients", sum(map(bool, looks)))
