@@ -49,6 +49,7 @@ def measure(processes: int, restless: bool, busy: bool, clients: int, seconds: f
         if cuda_load.cuda_is_present():
             stack.enter_context(cuda_load.workers(processes, restless, busy))
         peer = stack.enter_context(exporters.peer())
+        _print_memory(peer)
         default = stack.enter_context(exporters.ours())
         contenders = [peer, default, stack.enter_context(exporters.ours("--watch-interval", "0"))]
         if clients:
@@ -65,20 +66,30 @@ def measure(processes: int, restless: bool, busy: bool, clients: int, seconds: f
         sampler = exporters.cpu_seconds(default.processes()[1].pid) - sampler_before
         samplers_share = sampler / (default.cpu_seconds() - all_before)
         scrapes = [_scrape_seconds(contenders, is_regular) for is_regular in (True, False)]
-        print(f"{'':32}{'CPU':>16}{'regular scrape':>20}{'lone scrape':>20}{'PSS':>10}{'start':>8}")
+        print(f"{'':32}{'CPU':>16}{'regular scrape':>20}{'lone scrape':>20}{'start':>8}")
         for each in contenders:
             times = "".join(f"{took[each] * 1e3:9.2f} ms {took[each] / took[peer]:6.2f}x" for took in scrapes)
             print(
                 f"{each.name:32}{cpu[each]:8.2%} {cpu[each] / cpu[peer]:6.2f}x{times}"
-                f"{each.pss_bytes() / MIB:6.0f} MiB{each.seconds_to_first_scrape:6.2f} s"
+                f"{each.seconds_to_first_scrape:6.2f} s"
             )
         print(f"the sampler's share of gpumemd's CPU: {samplers_share:.0%}")
         sampler_profile.measure(min(seconds, 10))
         views.measure(contenders[-1] if clients else default)
 
 
+def _print_memory(peer: Exporter) -> None:
+    """With one daemon only, since several would share their libraries' pages."""
+    with exporters.ours() as daemon:
+        time.sleep(2)
+        sizes = [peer.pss_bytes(), daemon.pss_bytes(), daemon.processes()[1].memory_full_info().pss]
+        daemon.json("/v1/snapshot")
+        theirs, ours, sampler, with_json = (f"{size / MIB:.1f} MiB" for size in (*sizes, daemon.pss_bytes()))
+    print(f"PSS: {peer.name} {theirs}; gpumemd {ours} (its sampler {sampler}), with JSON loaded {with_json}")
+
+
 def _cpu_shares(contenders: list[Exporter], seconds: float) -> dict[Exporter, float]:
-    time.sleep(3)
+    time.sleep(5)  # The watcher takes that long to rest on an empty GPU.
     before, started = {each: each.cpu_seconds() for each in contenders}, time.monotonic()
     while (left := started + seconds - time.monotonic()) > 0:
         for each in contenders:

@@ -101,6 +101,15 @@ def test_every_spike_is_seen_between_quiet_ticks(node, gpu, watch):
     assert {level.processes.get(1) for level in levels} >= set(sizes)
 
 
+def test_a_tick_that_finds_nothing_new_does_not_trouble_the_watcher(gpu, watch, monkeypatch):
+    gpu.hold(1, CONTEXT)
+    sampler, looks, look = watch(), [], watcher_module.Watcher.look
+    sampler.run(1.5)
+    monkeypatch.setattr(watcher_module.Watcher, "look", lambda self: looks.append(self) or look(self))
+    assert len(sampler.run(2)) >= 100
+    assert len(looks) <= 4
+
+
 def test_a_gpu_that_is_lost_between_samples_is_told_of_at_the_next_tick(gpu, watch):
     gpu.hold(1, CONTEXT)
     sampler = watch()

@@ -12,6 +12,7 @@ from typing import Any
 
 import pynvml
 
+from gpumemd.sampling.nvml.driver import if_offered
 from gpumemd.sampling.readings import Memory, Sizes
 
 MEMORY_V1 = struct.Struct("QQQ")  # nvmlMemory_t: total, free, used.
@@ -36,6 +37,9 @@ class MemoryCall:
         self._call = api._nvmlGetFunctionPointer("nvmlDeviceGetMemoryInfo" + "_v2" * v2)
         self._handle, self._v2 = handle, v2
         self._buffer = ctypes.create_string_buffer(MEMORY_V2.pack(_MEMORY_V2_VERSION, 0, 0, 0, 0))
+        # The v1 call is the cheaper one. Where it is gone, every probe fails and so is followed by a read.
+        self._probe_call = if_offered(api._nvmlGetFunctionPointer, "nvmlDeviceGetMemoryInfo") or self._call
+        self._probe_buffer = ctypes.create_string_buffer(MEMORY_V1.size)
         self._last_bytes = b""
         self._last: Memory | None = None
         self.most_bytes = _MOST_BYTES
@@ -51,8 +55,11 @@ class MemoryCall:
 
     def probe(self, used: int | None) -> Probe:
         """For a caller that only wants to know whether the used bytes are still these."""
-        is_current = used is not None and self._last is not None and self._last.used == used
-        return self._call, self._handle, self._buffer, self._last_bytes if is_current else b""
+        capacity, last_used, free, reserved = self._last or Memory(None, None, None, None)
+        expected = b""
+        if capacity and free is not None and used is not None and used == last_used:
+            expected = MEMORY_V1.pack(capacity, free, used + (reserved or 0))
+        return self._probe_call, self._handle, self._probe_buffer, expected
 
     def _decode(self) -> Memory | None:
         if self._v2:
