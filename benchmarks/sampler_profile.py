@@ -15,6 +15,7 @@ from gpumemd.sampling.readings import Assignment
 from gpumemd.sampling.sampler import Sampler
 
 _ROWS = 8
+_SETTLING_SECONDS = 6  # Until an empty GPU rests, and the saved allowance of lists is spent.
 
 
 def measure(seconds: float) -> None:
@@ -37,13 +38,13 @@ def measure(seconds: float) -> None:
         contextlib.closing(Driver(pynvml)) as driver,
     ):
         sampler = Sampler(driver, Assignment(1, 0.02, False, 3, frugal=True), id, Heartbeat())
-        sampler.sample_now()
-        spent.clear()
-        calls.clear()
-        end, began = time.monotonic() + seconds, time.thread_time()
-        while time.monotonic() < end:
-            sampler.work()
-            sampler.wait(sleep)
+        for span in (_SETTLING_SECONDS, seconds):
+            spent.clear()
+            calls.clear()
+            start, began = time.monotonic(), time.thread_time()
+            while (seconds := time.monotonic() - start) < span:
+                sampler.work()
+                sampler.wait(sleep)
         whole = time.thread_time() - began
         print(f"a sampler alone takes {whole / seconds:.2%} of a core, with the timing itself:")
         for name, cpu in spent.most_common(_ROWS):
