@@ -11,15 +11,25 @@ NEED_A_GPU = {"spikes", "slowdown"}
 @click.option("--processes", default=32, help="CUDA processes to start for `cost`, where there is CUDA.")
 @click.option("--restless", is_flag=True, help="Have each of them free and allocate once a second.")
 @click.option("--busy", is_flag=True, help="Have one of them run kernels.")
-@click.option("--clients", default=64, help="Clients for `cost`.")
+@click.option("--clients", default=0, help="Clients for `cost`, whose pools change each second.")
+@click.option("--watch-interval", default="20ms", help="The daemon's, for `cost`.")
 @click.option("--seconds", default=30, help="How long `cost` and `slowdown` measure. 900 fills the history.")
 @click.option("--spike-count", default=100, help="Spikes of each length.")
 def main(
-    parts: list[str], processes: int, restless: bool, busy: bool, clients: int, seconds: int, spike_count: int
+    parts: list[str],
+    processes: int,
+    restless: bool,
+    busy: bool,
+    clients: int,
+    watch_interval: str,
+    seconds: int,
+    spike_count: int,
 ) -> None:
     """Run these PARTS of the benchmark, or all."""
     measures = {
-        "cost": lambda: cost.measure(processes, restless, busy, clients, seconds),
+        "cost": lambda: cost.measure(
+            cuda_load.Load(processes, restless, busy), clients, watch_interval, seconds
+        ),
         "jobs": stored_jobs.measure,
         "library": library.measure,
         "spikes": lambda: spikes.measure(spike_count),

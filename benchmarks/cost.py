@@ -44,48 +44,36 @@ def reporting_clients(daemon: Exporter, count: int) -> Iterator[None]:
             connection.close()
 
 
-def measure(processes: int, restless: bool, busy: bool, clients: int, seconds: float) -> None:
+def measure(load: cuda_load.Load, clients: int, watch_interval: str, seconds: float) -> None:
+    """With one daemon only. Several would share their libraries' pages, and wait for each other's calls."""
     with contextlib.ExitStack() as stack:
         if cuda_load.cuda_is_present():
-            stack.enter_context(cuda_load.workers(processes, restless, busy))
+            stack.enter_context(cuda_load.workers(*load))
         peer = stack.enter_context(exporters.peer())
-        _print_memory(peer)
-        default = stack.enter_context(exporters.ours())
-        contenders = [peer, default, stack.enter_context(exporters.ours("--watch-interval", "0"))]
+        daemon = stack.enter_context(exporters.ours("--watch-interval", watch_interval))
+        contenders, sampler = [peer, daemon], daemon.processes()[1]
         if clients:
-            contenders.append(stack.enter_context(exporters.ours()))
-            contenders[-1].name += f", {clients} clients"
-            stack.enter_context(reporting_clients(contenders[-1], clients))
-        snapshot = default.json("/v1/snapshot")
-        gpus = snapshot["gpus"]
-        print(f"{len(gpus)} x {gpus[0].get('name')}, driver {snapshot['driver_version']}")
-        print(f"{len(snapshot['processes'])} processes; CPU over {seconds:g} s, with a scrape every 15 s")
+            stack.enter_context(reporting_clients(daemon, clients))
 
-        all_before, sampler_before = default.cpu_seconds(), exporters.cpu_seconds(default.processes()[1].pid)
+        all_before, sampler_before = daemon.cpu_seconds(), exporters.cpu_seconds(sampler.pid)
         cpu = _cpu_shares(contenders, seconds)
-        sampler = exporters.cpu_seconds(default.processes()[1].pid) - sampler_before
-        samplers_share = sampler / (default.cpu_seconds() - all_before)
+        share = (exporters.cpu_seconds(sampler.pid) - sampler_before) / (daemon.cpu_seconds() - all_before)
         scrapes = [_scrape_seconds(contenders, is_regular) for is_regular in (True, False)]
-        print(f"{'':32}{'CPU':>16}{'regular scrape':>20}{'lone scrape':>20}{'start':>8}")
+        print(f"{'':32}{'CPU':>16}{'regular scrape':>20}{'lone scrape':>20}{'PSS':>10}{'start':>8}")
         for each in contenders:
             times = "".join(f"{took[each] * 1e3:9.2f} ms {took[each] / took[peer]:6.2f}x" for took in scrapes)
             print(
                 f"{each.name:32}{cpu[each]:8.2%} {cpu[each] / cpu[peer]:6.2f}x{times}"
-                f"{each.seconds_to_first_scrape:6.2f} s"
+                f"{each.pss_bytes() / MIB:6.0f} MiB{each.seconds_to_first_scrape:6.2f} s"
             )
-        print(f"the sampler's share of gpumemd's CPU: {samplers_share:.0%}")
+        print(f"the sampler has {share:.0%} of our CPU, and {sampler.memory_full_info().pss / MIB:.0f} MiB")
+        snapshot = daemon.json("/v1/snapshot")
+        gpus = snapshot["gpus"]
+        print(f"with the JSON routes loaded, our PSS is {daemon.pss_bytes() / MIB:.0f} MiB")
+        print(f"{len(gpus)} x {gpus[0].get('name')}, driver {snapshot['driver_version']}")
+        print(f"{len(snapshot['processes'])} processes; CPU over {seconds:g} s, with a scrape every 15 s")
+        views.measure(daemon)
         sampler_profile.measure(min(seconds, 10))
-        views.measure(contenders[-1] if clients else default)
-
-
-def _print_memory(peer: Exporter) -> None:
-    """With one daemon only, since several would share their libraries' pages."""
-    with exporters.ours() as daemon:
-        time.sleep(2)
-        sizes = [peer.pss_bytes(), daemon.pss_bytes(), daemon.processes()[1].memory_full_info().pss]
-        daemon.json("/v1/snapshot")
-        theirs, ours, sampler, with_json = (f"{size / MIB:.1f} MiB" for size in (*sizes, daemon.pss_bytes()))
-    print(f"PSS: {peer.name} {theirs}; gpumemd {ours} (its sampler {sampler}), with JSON loaded {with_json}")
 
 
 def _cpu_shares(contenders: list[Exporter], seconds: float) -> dict[Exporter, float]:
