@@ -85,6 +85,23 @@ def test_no_gradient_is_read_while_a_thread_is_in_the_middle_of_dropping_one(dro
     assert (meanwhile, failure().roles.gradients_bytes) == (0, MIB)
 
 
+def test_a_thread_that_only_speaks_of_gradients_hides_none():
+    weight, has_begun, may_end = Parameter(MIB), threading.Event(), threading.Event()
+    weight.grad = Tensor(MIB)
+
+    def elsewhere():
+        setattr(SimpleNamespace(), "grad", None)  # noqa: B010
+        has_begun.set()
+        may_end.wait()
+
+    (thread := threading.Thread(target=elsewhere)).start()
+    has_begun.wait()
+    meanwhile = failure().roles.gradients_bytes
+    may_end.set()
+    thread.join()
+    assert meanwhile == MIB
+
+
 def test_a_first_step_counts_the_state_that_is_still_to_come():
     weight = Parameter(8 * MIB)
     optimizer = Adam([weight])

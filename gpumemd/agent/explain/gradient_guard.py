@@ -4,6 +4,7 @@ In the middle of `tensor.grad = None`, PyTorch frees the gradient and lets other
 attribute still points to it. So no thread may be stopped in such a statement.
 """
 
+import dis
 import itertools
 import opcode
 import sys
@@ -13,6 +14,7 @@ from types import FrameType
 _STORES = {opcode.opmap["STORE_ATTR"], opcode.opmap["DELETE_ATTR"]}
 _SETTERS = {"setattr", "delattr", "__setattr__", "__delattr__"}
 _NAMES = {"grad", "_grad"}
+_CALL_INSTRUCTIONS = 6  # At most, from the name that `setattr` is given to the call.
 _DEEPEST = 6  # The statement may have called a subclass's handler, or a finalizer.
 
 
@@ -42,9 +44,15 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _may_be_setting_grad(frame: FrameType) -> bool:
-    code = frame.f_code
-    texts = (each for each in code.co_consts if type(each) is str)
-    if not _SETTERS.isdisjoint(code.co_names) and not _NAMES.isdisjoint(texts):
-        return True
-    operations = (each for each in code.co_code[max(frame.f_lasti, 0) :: 2] if each != opcode.EXTENDED_ARG)
-    return not _NAMES.isdisjoint(code.co_names) and next(operations, None) in _STORES
+    code, position = frame.f_code, max(frame.f_lasti, 0)
+    operation = next((each for each in code.co_code[position::2] if each != opcode.EXTENDED_ARG), None)
+    if operation in _STORES:
+        return not _NAMES.isdisjoint(code.co_names)
+    if _SETTERS.isdisjoint(code.co_names) or not any(map(_is_its_name, code.co_consts)):
+        return False
+    so_far = [each for each in dis.get_instructions(code) if each.offset <= position]
+    return any(_is_its_name(each.argval) for each in so_far[-_CALL_INSTRUCTIONS:])
+
+
+def _is_its_name(value: object) -> bool:
+    return type(value) is str and value in _NAMES
