@@ -69,6 +69,7 @@ def test_every_signal_arrives_once_however_it_is_sent(leaves_the_group, gpu, job
                 send(how, worker.pid, number)
         assert received(worker) == Counter(SIGNALS) - Counter([signal.SIGSEGV] * ("each" in how)), how
     gpu.hold(worker.value("os.getpid()"), 40 * GIB)
+    worker.do("import time; time.sleep(0.5)")  # A real process is on its GPU for that long too.
     assert worker.finish() == 0
     report = json.loads((scratch / "report").read_text())
     assert (report["peak_gpu_bytes"], report["note"]) == (40 * GIB, None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 import socket
 import ssl
 import threading
@@ -33,6 +34,7 @@ class Web:
         listener = server.listen("127.0.0.1", 0)
         self.address = listener.getsockname()
         daemon = SimpleNamespace(history=self._history, put_client=print, interval=1)
+        importlib.import_module("gpumemd.web.app")  # Or the first request would spend its deadline on that.
         http = server.Server(create_front(daemon, Access(TOKEN), 0), pem, pem)
         loop = uvloop.new_event_loop()
         thread = threading.Thread(target=loop.run_until_complete, args=[http.serve([listener])])
