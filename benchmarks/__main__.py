@@ -27,9 +27,7 @@ def main(
 ) -> None:
     """Run these PARTS of the benchmark, or all."""
     measures = {
-        "cost": lambda: cost.measure(
-            cuda_load.Load(processes, restless, busy), clients, watch_interval, seconds
-        ),
+        "cost": lambda: cost.measure(processes, restless, busy, clients, watch_interval, seconds),
         "jobs": stored_jobs.measure,
         "library": library.measure,
         "spikes": lambda: spikes.measure(spike_count),

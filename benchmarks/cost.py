@@ -44,11 +44,13 @@ def reporting_clients(daemon: Exporter, count: int) -> Iterator[None]:
             connection.close()
 
 
-def measure(load: cuda_load.Load, clients: int, watch_interval: str, seconds: float) -> None:
+def measure(
+    processes: int, restless: bool, busy: bool, clients: int, watch_interval: str, seconds: float
+) -> None:
     """With one daemon only. Several would share their libraries' pages, and wait for each other's calls."""
     with contextlib.ExitStack() as stack:
         if cuda_load.cuda_is_present():
-            stack.enter_context(cuda_load.workers(*load))
+            stack.enter_context(cuda_load.workers(processes, restless, busy))
         peer = stack.enter_context(exporters.peer())
         daemon = stack.enter_context(exporters.ours("--watch-interval", watch_interval))
         contenders, sampler = [peer, daemon], daemon.processes()[1]

@@ -8,7 +8,6 @@ import random
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from typing import NamedTuple
 
 from gpumemd.units import MIB
 
@@ -25,14 +24,6 @@ _SPINNING_KERNEL = b""".version 6.0
     setp.lt.u64 is_early, now, end;
     @is_early bra again;
 }"""
-
-
-class Load(NamedTuple):
-    """The arguments of `workers`."""
-
-    processes: int
-    restless: bool
-    busy: bool
 
 
 class Context:

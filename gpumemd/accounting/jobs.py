@@ -248,7 +248,7 @@ class Jobs:
                 self._move(process, job, now)
         ended = []
         for job in list(self.running.values()):
-            if job.tally.owner not in [each.owner for each in job.processes] and job.processes:
+            if job.processes and job.tally.owner not in [each.owner for each in job.processes]:
                 job.current_tally()  # A pod's name can come late.
             if job.allocated or not job.host.ended:
                 job.last_active = now.unix

@@ -214,8 +214,7 @@ class Node:
                 process.tally.idle_seconds += max(min(seconds, when - first.since), 0)
 
     def _apply_level(self, gpu: TrackedGpu, level: Level, found: Found, now: Now) -> None:
-        has_same_list = gpu.level is not None and level.processes == gpu.level.processes
-        changed = [] if has_same_list else self._apply_sizes(gpu, level, found, now)
+        changed = self._apply_sizes(gpu, level, found, now)
         gpu.level = level
         gpu.used.set(level.time, level.used)
         if level.unattributed is not None:
@@ -233,6 +232,8 @@ class Node:
         if sizes is not None and sizes.keys() != earlier.keys():
             self._update_holdings(gpu, sizes, level.time, found, now)
             changed += {*earlier.values()} ^ {*gpu.holdings.values()}
+        elif gpu.level and sizes == gpu.level.processes:
+            return []
         for pid, holding in gpu.holdings.items():
             size = sizes[pid] if sizes else None
             if size != holding.memory.value:
@@ -295,5 +296,4 @@ class Node:
         for holding in list(process.holdings.values()):
             self._end_holding(holding, now.monotonic)
         for gpu, level in levels.items():
-            gpu.level = None  # The same list now means another process.
             self._apply_level(gpu, level._replace(time=now.monotonic), {}, now)

@@ -97,9 +97,9 @@ class Exposition:
             body = b"".join(self._parts(encode, is_openmetrics))
             self._bodies[is_openmetrics, gzipped] = gzip.compress(body, 1) if gzipped else body
         headers = {"Content-Type": content_type, "Vary": "Accept-Encoding"}
-        return self._bodies[is_openmetrics, gzipped], headers | {
-            "Content-Encoding": "gzip"
-        } if gzipped else headers
+        if gzipped:
+            headers["Content-Encoding"] = "gzip"
+        return self._bodies[is_openmetrics, gzipped], headers
 
     def _parts(self, encode: Callable[[Any], bytes], is_openmetrics: bool) -> Iterator[bytes]:
         for metric, family in self._families.items():

@@ -3,6 +3,7 @@
 import math
 import time
 
+from gpumemd.ratelimit import RateLimit
 from gpumemd.units import MIB
 
 # Both are below 256 MiB, so that a spike of that size still counts while other processes free some memory.
@@ -16,15 +17,13 @@ class ListBudget:
     """Each list uses up an allowance of entries. When none is left, only large changes get one."""
 
     def __init__(self) -> None:
-        self._entries, self._counted_at = float(_MOST_SAVED_ENTRIES), time.monotonic()
+        self._allowance = RateLimit(_ENTRIES_PER_SECOND, _MOST_SAVED_ENTRIES)
         self._lowest_unlisted = math.inf
         self._climbing = False
         self._alert_until = 0.0
 
     def allows(self, before: int, used: int, entries: int) -> bool:
         now = time.monotonic()
-        earned = (now - self._counted_at) * _ENTRIES_PER_SECOND
-        self._entries, self._counted_at = min(self._entries + earned, _MOST_SAVED_ENTRIES), now
         # A large spike may be made of small allocations: add them up, and then follow it to its top.
         self._lowest_unlisted = min(self._lowest_unlisted, before)
         self._climbing = used - self._lowest_unlisted >= _LARGE_CHANGE or (self._climbing and used > before)
@@ -34,7 +33,4 @@ class ListBudget:
         if abs(used - before) >= _LARGE_CHANGE:
             self._alert_until = now + _ALERT_SECONDS
         is_large = self._climbing or used - before >= _SUSPECT_STEP or now < self._alert_until
-        if not is_large and self._entries < entries:
-            return False
-        self._entries = max(self._entries - entries, -_ENTRIES_PER_SECOND)  # Large ones may overdraw.
-        return True
+        return self._allowance.allow(now, cost=entries, may_overdraw=is_large)
