@@ -74,6 +74,10 @@ class TreeWatch:
             self._ended += [process for process in departed if process not in self._on_gpu]
             self._ended = sorted(self._ended, key=lambda process: -(process.peak_bytes or 0))[:_MOST_ENDED]
 
+    def processes(self) -> list[HostProcess]:
+        """The members, and those of the past that are remembered."""
+        return list(dict.fromkeys((*self._on_gpu, *self._ended, *self.job.host.members.values())))
+
     def peaks(self) -> Peaks:
         node, tally = self._engine.node, self.job.current_tally()
         note = self.note or blind_spot(node)
@@ -81,14 +85,13 @@ class TreeWatch:
             note = note or "the driver does not know the processes' sizes"
         # What could not be watched may be what was used, so nothing seen is not "nothing used".
         is_known = not self._has_unknown_sizes and bool(tally.peak_gpu_bytes or not note)
-        processes = dict.fromkeys((*self._on_gpu, *self._ended, *self.job.host.members.values()))
         return Peaks(
             (tally.peak_gpu_bytes or 0) if is_known else None,
             tally.peak_host_bytes,
             tuple(self._on(gpu, gpu.uuid, is_known) for gpu in node.gpus if gpu.uuid),
             tuple(
                 ProcessPeak(each.pid, each.name, self._gpu_peak_of(each), each.peak_bytes)
-                for each in processes
+                for each in self.processes()
             ),
             note,
             self._order.host,

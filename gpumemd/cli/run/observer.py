@@ -97,7 +97,7 @@ class Observer:
             pid, outcome, ended = await asyncio.wrap_future(self._ended)
             measuring.cancel()
 
-            for process in (*watch.job.host.members.values(), *feeder.engine.wanted_processes()):
+            for process in (*watch.processes(), *feeder.engine.wanted_processes()):
                 if process.pid == pid:
                     process.told_status = outcome.shell_status
             with core.watchdog.guard("measuring the host"):
